@@ -1,0 +1,48 @@
+"""Hugging Face speech models on static graphs, for Intel Gaudi and every other device.
+
+The names below load on first use, so that importing the package imports neither torch nor the
+Gaudi bridge, whose mode is fixed by the environment at that moment.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .version import __version__
+
+if TYPE_CHECKING:
+    from .adapter import adapt_model, adapt_transformers_to_gaudi, restore_transformers
+    from .inference.transcriber import Transcriber
+    from .training.arguments import GaudiTrainingArguments
+    from .training.config import GaudiConfig
+    from .training.trainer import GaudiTrainer
+
+__all__ = [
+    "GaudiConfig",
+    "GaudiTrainer",
+    "GaudiTrainingArguments",
+    "Transcriber",
+    "__version__",
+    "adapt_model",
+    "adapt_transformers_to_gaudi",
+    "restore_transformers",
+]
+
+_HOMES = {
+    "GaudiConfig": ".training.config",
+    "GaudiTrainer": ".training.trainer",
+    "GaudiTrainingArguments": ".training.arguments",
+    "Transcriber": ".inference.transcriber",
+    "adapt_model": ".adapter",
+    "adapt_transformers_to_gaudi": ".adapter",
+    "restore_transformers": ".adapter",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

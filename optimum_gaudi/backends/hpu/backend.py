@@ -1,0 +1,123 @@
+"""Kernels and graph capture on a Gaudi card."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..base import Backend
+from ..options import KernelOptions
+from ..torch_ctc import torch_ctc_loss
+from .bridge import bridge, find_kernel
+
+
+class HpuBackend(Backend):
+    needs_static_shapes = True
+    compile_backend = "hpu_backend"
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__(device_type)
+        self._hpu = bridge("hpu")
+        self._core = bridge("core")
+        self.lazy = bool(bridge("utils.internal").is_lazy())
+        self._generation: str = self._hpu.get_device_name()
+        first_generation = self._generation == "GAUDI"
+        self._why_no_kernel = "first-generation Gaudi" if first_generation else "the bridge lacks the fused kernel"
+        self._fused_sdpa = None if first_generation else find_kernel("kernels", "FusedSDPA")
+        self._fused_ctc = None if first_generation else find_kernel("kernels", "CTCLoss")
+
+    @property
+    def name(self) -> str:
+        return f"HPU ({self._generation}, {'lazy' if self.lazy else 'eager'} mode)"
+
+    def has_native_bf16(self) -> bool:
+        return True
+
+    def conv1d(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+        # The graph compiler chooses layouts itself.
+        return F.conv1d(hidden, weight, bias, stride)
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        scale: float | None,
+        causal: bool,
+        options: KernelOptions,
+    ) -> Tensor:
+        if self._fused_sdpa is None:
+            return super().attention(query, key, value, mask, dropout, scale, causal, options)
+        # The kernel is on no autocast list and takes one dtype.
+        dtype = torch.get_autocast_dtype("hpu") if torch.is_autocast_enabled("hpu") else query.dtype
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        if mask is not None and mask.is_floating_point():
+            mask = mask.to(dtype)
+        needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
+        softmax_mode = "fast" if options.fast_softmax and not needs_gradient else "None"
+        return self._fused_sdpa.apply(query, key, value, mask, dropout, causal, scale, softmax_mode, options.recompute)
+
+    def ctc_loss(
+        self,
+        log_probs: Tensor,
+        targets: Tensor,
+        input_lengths: Tensor,
+        target_lengths: Tensor,
+        blank: int,
+        options: KernelOptions,
+    ) -> Tensor:
+        if self._fused_ctc is None or not options.fused_ctc:
+            # The card's own F.ctc_loss bakes the lengths into a recipe: one compilation per batch.
+            on_host = (log_probs.cpu(), targets.cpu(), input_lengths.cpu(), target_lengths.cpu())
+            return torch_ctc_loss(*on_host, blank).to(log_probs.device)
+        # Raising would need a host read, so an id that escaped the host's check shows as a NaN loss.
+        in_range = targets < log_probs.shape[-1]
+        targets = torch.where(in_range, targets, int(blank == 0))
+        losses = self._fused_ctc.apply(
+            log_probs.contiguous(), targets, input_lengths.long(), target_lengths.long(), blank, "none", False
+        )
+        return torch.where(in_range.all(-1), losses, torch.nan)
+
+    def can_capture_ctc(self, options: KernelOptions) -> bool:
+        return self._fused_ctc is not None and options.fused_ctc
+
+    def describe_attention(self, options: KernelOptions) -> str:
+        if self._fused_sdpa is None:
+            return f"torch SDPA ({self._why_no_kernel})"
+        return (
+            "FusedSDPA" + " with recompute" * options.recompute + ", fast softmax in inference" * options.fast_softmax
+        )
+
+    def describe_ctc(self, options: KernelOptions) -> str:
+        if self.can_capture_ctc(options):
+            return "fused"
+        return f"torch, on the host ({self._why_no_kernel if options.fused_ctc else 'fused kernel switched off'})"
+
+    def mark_step(self) -> None:
+        if self.lazy:  # In eager mode the call only logs a warning.
+            self._core.mark_step()
+
+    def synchronize(self) -> None:
+        self.mark_step()
+        self._hpu.synchronize()
+
+    def training_graphs(self, module: nn.Module, max_graphs: int) -> Callable[..., Any]:
+        # A trainable parameter may be idle, as the SpecAugment embedding is with time masking off.
+        graphed = self._hpu.ModuleCacher(max_graphs=max_graphs)(model=module, inplace=True, allow_unused_input=True)
+
+        def run(*args: Any) -> Any:
+            # Backward returns the graph's own buffers, which autograd would adopt as `.grad` and the
+            # next replay overwrite. With a gradient already in place it adds them instead.
+            for parameter in module.parameters():
+                if parameter.requires_grad and parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            return graphed(*args)
+
+        return run
+
+    def inference_graphs(self, module: nn.Module, max_graphs: int, free_intermediates: bool) -> Callable[..., Any]:
+        return self._hpu.wrap_in_hpu_graph(module, disable_tensor_cache=free_intermediates, max_graphs=max_graphs)

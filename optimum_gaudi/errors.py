@@ -1,0 +1,20 @@
+"""The error for mistakes that the user can correct."""
+
+from collections.abc import Collection
+from itertools import islice
+
+
+class UsageError(ValueError):
+    """Bad input or contradictory options. The message is one line: the cause, then the remedy."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, for quoting inside a one-line message."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ") if lines else type(error).__name__
+
+
+def some_of(items: Collection[object], limit: int = 5) -> str:
+    """`items` as a list that fits in one line: "a, b, c and 12 more"."""
+    shown = ", ".join(str(item) for item in islice(items, limit))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"

@@ -1,0 +1,1 @@
+"""One package per model. Each holds subclasses of the stock modules that replace only `forward`."""

@@ -1,0 +1,56 @@
+"""The attention implementation "gaudi_fused_sdpa", and the choice of an implementation."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+from ..backends import KernelOptions, backend_of, card_is_present
+from ..backends.options import environment_switch
+from ..errors import UsageError
+from .port import Ported
+
+FUSED_SDPA = "gaudi_fused_sdpa"
+
+
+def fused_sdpa_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """The device's best attention kernel, in transformers' convention: `[B, H, T, D]` in, `[B, T, H, D]` out."""
+    options = module.kernel_options if isinstance(module, Ported) else KernelOptions.from_environment()
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", False)
+    # A given mask already holds the causal pattern.
+    causal = bool(is_causal) and attention_mask is None and query.shape[2] > 1
+    output = backend_of(query).attention(query, key, value, attention_mask, dropout, scaling, causal, options)
+    return output.transpose(1, 2), None
+
+
+def register_attention() -> None:
+    """Make transformers accept the name. Without the mask entry, 5.x would pass a stock model no mask."""
+    AttentionInterface.register(FUSED_SDPA, fused_sdpa_forward)
+    AttentionMaskInterface.register(FUSED_SDPA, sdpa_mask)
+
+
+def default_attention() -> str:
+    """The implementation for a model that asked for none: fused beside a card, unless USE_FLASH_ATTENTION is 0."""
+    wanted = environment_switch("USE_FLASH_ATTENTION")
+    return FUSED_SDPA if (card_is_present() if wanted is None else wanted) else "sdpa"
+
+
+def check_attention(implementation: str | None) -> None:
+    """Refuse the implementations that unpad the batch or need a mask format of their own."""
+    if implementation and any(family in implementation for family in ("flash", "flex", "paged")):
+        raise UsageError(
+            f"attn_implementation={implementation!r} does not run on static shapes. "
+            f"Use {FUSED_SDPA!r}, 'sdpa' or 'eager'."
+        )

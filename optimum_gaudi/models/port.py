@@ -1,0 +1,71 @@
+"""What every ported model shares: the class swap, its options, and the contract of a static head."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..backends import KernelOptions
+
+
+class Ported:
+    """Mixin of every replacement class. Instances hold options, never tensors, so checkpoints stay stock."""
+
+    exact_padding: bool = True
+    kernel_options: KernelOptions = KernelOptions()
+
+    def adopt_children(self) -> None:
+        """Swap children whose stock class is too common for the port's table."""
+
+
+class StaticHead(Ported):
+    """A model whose whole forward can be captured, with or without its loss."""
+
+    output_class: Any
+
+    def loss_is_static(self) -> bool:
+        """Whether the loss can be part of the graph on the model's device."""
+        raise NotImplementedError
+
+    def loss_from_logits(self, logits: Tensor, inputs: Mapping[str, Any]) -> Tensor:
+        """The loss that `forward(**inputs)` returns, given its logits."""
+        raise NotImplementedError
+
+    def check_batch(self, inputs: Mapping[str, Any]) -> None:
+        """Refuse values that a static forward cannot look at. Call it while the batch is on the host."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Port:
+    """The replacement classes of one model type."""
+
+    models: tuple[type[nn.Module], ...]
+    """Stock classes whose construction the adapter intercepts."""
+    replacements: Mapping[type[nn.Module], type[nn.Module]]
+
+    def covers(self, module: nn.Module) -> bool:
+        """Whether `module` is exactly one of the supported models, swapped or not."""
+        return any(type(module) in (model, self.replacements[model]) for model in self.models)
+
+    def swap(self, model: nn.Module) -> None:
+        """Give every stock module in `model` its replacement class. Weights, hooks and names stay."""
+        options = KernelOptions.from_environment()
+        for module in model.modules():
+            if replacement := self.replacements.get(type(module)):
+                module.__class__ = replacement
+                assert isinstance(module, Ported)
+                module.kernel_options = options
+                module.adopt_children()
+
+
+def ported_modules(model: nn.Module) -> list[Ported]:
+    return [module for module in model.modules() if isinstance(module, Ported)]
+
+
+def static_head(model: nn.Module) -> Any | None:
+    """The `StaticHead` that `model` is, or that PEFT wraps; None for any other model."""
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()  # type: ignore[operator]
+    return model if isinstance(model, StaticHead) else None

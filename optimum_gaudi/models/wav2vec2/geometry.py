@@ -1,0 +1,41 @@
+"""From audio samples to frames."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops.lengths import conv_output_lengths, mask_to_lengths, receptive_field
+
+
+def min_samples(config: Any) -> int:
+    """The samples that make one frame."""
+    return receptive_field(config.conv_kernel, config.conv_stride)
+
+
+def sample_lengths(config: Any, input_values: Tensor, attention_mask: Tensor | None) -> Tensor | None:
+    """Real samples per row `[B]`, or None when every frame of the batch is real."""
+    if input_values.ndim != 2:
+        raise ValueError(f"input_values must be [batch, samples], but its shape is {tuple(input_values.shape)}.")
+    if attention_mask is not None:
+        if attention_mask.shape != input_values.shape:
+            raise ValueError(
+                f"attention_mask has shape {tuple(attention_mask.shape)}, but input_values "
+                f"{tuple(input_values.shape)}. Pass one mask value per audio sample."
+            )
+        return mask_to_lengths(attention_mask)
+    rows, samples = input_values.shape
+    if samples < min_samples(config):
+        return torch.full((rows,), samples, dtype=torch.int32, device=input_values.device)
+    return None
+
+
+def encoder_lengths(config: Any, samples: Tensor) -> Tensor:
+    """Frames per row that the feature encoder makes from `samples`."""
+    return conv_output_lengths(samples, config.conv_kernel, config.conv_stride)
+
+
+def output_lengths(config: Any, samples: Tensor) -> Tensor:
+    """Frames per row that the model returns, after the convolutional adapter if it has one."""
+    layers = config.num_adapter_layers if config.add_adapter else 0
+    return conv_output_lengths(encoder_lengths(config, samples), [1] * layers, [config.adapter_stride] * layers)

@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+(VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "optimum_gaudi" / "version.py").read_text())
+
+setup(
+    name="optimum-gaudi",
+    version=VERSION,
+    description="Hugging Face speech models on static graphs, for Intel Gaudi, CUDA and the CPU",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["optimum_gaudi", "optimum_gaudi.*"]),
+    package_data={"optimum_gaudi": ["py.typed"]},
+    python_requires=">=3.10",
+    install_requires=[
+        # "a0" admits a Gaudi image's own build, such as 2.6.0a0+git..., which pip would otherwise replace.
+        "torch>=2.6.0a0",
+        "transformers>=4.55,<6",
+        "accelerate>=1.7",
+        "jiwer>=4",
+        "numpy>=1.23",
+        "packaging",
+        "soundfile>=0.12.1",
+        "soxr>=0.3.7",
+        "tqdm",
+    ],
+    extras_require={"dev": ["hypothesis", "mypy", "pytest", "ruff", "scipy", "types-tqdm"]},
+    entry_points={"console_scripts": ["optimum-gaudi = optimum_gaudi.cli:main"]},
+)
