@@ -1,0 +1,53 @@
+"""The `optimum-gaudi` command. Parsing and printing only; torch is imported once the flags are applied."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from ..errors import UsageError
+from ..version import __version__
+from . import finetune, transcription
+from .parser import Parser, add_bridge_flags, apply_bridge_flags
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status. A user's mistake is one line on standard error."""
+    try:
+        _run(list(sys.argv[1:] if argv is None else argv))
+    except UsageError as error:
+        # A loader's worker process wraps the message in its traceback.
+        message = str(error).strip().splitlines()[-1].rpartition("UsageError: ")[2]
+        print(f"optimum-gaudi: error: {message}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit fails again.
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _run(argv: list[str]) -> None:
+    parser = Parser(prog="optimum-gaudi", description="Fine-tune and run speech models on Intel Gaudi, CUDA or a CPU.")
+    parser.add_argument("--version", action="version", version=f"optimum-gaudi {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for add_command in (finetune.add_command, transcription.add_transcribe, transcription.add_evaluate):
+        add_bridge_flags(add_command(commands))
+
+    options, rest = parser.parse_known_args(argv)
+    if rest and options.command != "finetune":  # Its flags are dataclass fields, parsed once torch may load.
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.rest = rest
+    apply_bridge_flags(options)
+    _quieten_libraries()
+    options.run(options)
+
+
+def _quieten_libraries() -> None:
+    """The commands report loading in their own words. TRANSFORMERS_VERBOSITY brings the library's back."""
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        from transformers.utils import logging
+
+        logging.set_verbosity_error()
+        if not sys.stderr.isatty():
+            logging.disable_progress_bar()

@@ -1,0 +1,79 @@
+"""`optimum-gaudi finetune`."""
+
+import argparse
+import contextlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError, first_line
+from .parser import Parser, add_bridge_flags
+
+_SUMMARY = "fine-tune a checkpoint for speech recognition"
+
+
+def add_command(commands: Any) -> Parser:
+    parser = commands.add_parser("finetune", help=_SUMMARY, add_help=False)
+    parser.set_defaults(run=_run)
+    return parser
+
+
+def parse(argv: list[str], device: str = "auto") -> tuple[Any, Any, Any]:
+    """The model, data and training arguments, from flags or from one JSON file that holds them."""
+    from transformers import HfArgumentParser
+
+    from ..backends import select_backend
+    from ..recipes.ctc import DataArguments, ModelArguments
+    from ..training.arguments import GaudiTrainingArguments
+
+    class DataclassParser(HfArgumentParser, Parser):
+        pass
+
+    parser = DataclassParser(
+        (ModelArguments, DataArguments, GaudiTrainingArguments), prog="optimum-gaudi finetune", description=_SUMMARY
+    )
+    parser.set_defaults(logging_steps=25)
+    if {"-h", "--help"} & set(argv):
+        add_bridge_flags(parser)  # Only to list them: they have been applied.
+    if len(argv) == 1 and argv[0].endswith(".json"):
+        argv = _flags_from_json(Path(argv[0]))
+    if device != "auto":
+        select_backend(device)
+        argv = [*argv, *{"hpu": ["--use_habana"], "cpu": ["--use_cpu"], "cuda": ["--use_habana", "False"]}[device]]
+
+    try:
+        model_args, data_args, args, unknown = parser.parse_args_into_dataclasses(
+            argv, return_remaining_strings=True, look_for_args_file=False
+        )
+    except UsageError:
+        raise
+    except ValueError as error:  # transformers' own checks of the arguments
+        raise UsageError(f"{first_line(error)}. See optimum-gaudi finetune --help.") from error
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return model_args, data_args, args
+
+
+def _run(options: argparse.Namespace) -> None:
+    from ..recipes.ctc import finetune
+
+    model_args, data_args, args = parse(options.rest, options.device)
+    with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its log.
+        metrics = finetune(model_args, data_args, args)
+    if metrics and args.should_save:
+        print(json.dumps(metrics, indent=2))
+
+
+def _flags_from_json(path: Path) -> list[str]:
+    try:
+        values = dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"Cannot read flags from {path} ({first_line(error)}). Give one JSON object.") from error
+    flags = []
+    for name, value in values.items():
+        if isinstance(value, list):
+            flags += [f"--{name}", *map(str, value)] if value else []
+        elif value is not None:
+            flags.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
+    return flags

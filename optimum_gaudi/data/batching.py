@@ -1,0 +1,104 @@
+"""The sampler, dataset and collator that turn a bucket plan into tensors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from .audio import Clip, Waveform, normalize, sample_count
+from .buckets import BucketPlan, Shape
+
+FILLER = -1
+"""The clip index of a row that only completes a batch."""
+LABEL_PADDING = -100
+
+
+class Slot(NamedTuple):
+    """One row of a batch: which clip, in which shape."""
+
+    clip: int
+    shape: Shape
+
+
+class Row(NamedTuple):
+    slot: Slot
+    waveform: Waveform
+    labels: Sequence[int] | None
+
+
+class BucketSampler(Sampler[list[Slot]]):
+    """Every clip once per epoch. All ranks take the same bucket at each step; without a `seed`, widest first."""
+
+    def __init__(self, plan: BucketPlan, seed: int | None = None, rank: int = 0) -> None:
+        self.plan, self.seed, self.rank, self.epoch = plan, seed, rank, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.plan.steps
+
+    def __iter__(self) -> Iterator[list[Slot]]:
+        random = None if self.seed is None else np.random.default_rng([self.seed, self.epoch])
+        steps = []
+        for bucket in self.plan.buckets:
+            members = bucket.members if random is None else random.permutation(bucket.members)
+            per_step = bucket.shape.rows * self.plan.replicas
+            steps += [(bucket.shape, members[first : first + per_step]) for first in range(0, len(members), per_step)]
+        for step in range(len(steps)) if random is None else random.permutation(len(steps)):
+            shape, clips = steps[step]
+            own = clips[self.rank :: self.plan.replicas].tolist()
+            yield [Slot(clip, shape) for clip in own + [FILLER] * (shape.rows - len(own))]
+
+
+@dataclass(frozen=True)
+class SpeechDataset(Dataset[Row]):
+    """Decodes a clip when its slot is asked for, so no audio is kept or cached."""
+
+    clips: Sequence[Clip]
+    sampling_rate: int
+    do_normalize: bool
+    labels: Sequence[Sequence[int]] | None = None
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def lengths(self) -> list[int]:
+        """Samples per clip, known without decoding."""
+        return [sample_count(clip, self.sampling_rate) for clip in self.clips]
+
+    def __getitem__(self, slot: Slot) -> Row:
+        if slot.clip == FILLER:
+            return Row(slot, np.zeros(0, np.float32), None if self.labels is None else [])
+        waveform = self.clips[slot.clip].load(self.sampling_rate)
+        labels = None if self.labels is None else self.labels[slot.clip]
+        return Row(slot, normalize(waveform) if self.do_normalize else waveform, labels)
+
+
+def collate(rows: Sequence[Row]) -> dict[str, Tensor]:
+    """Model inputs padded to the rows' shape, and under "clips" each row's index in the dataset."""
+    shape = rows[0].slot.shape
+    values = np.zeros((shape.rows, shape.samples), np.float32)
+    mask = np.zeros((shape.rows, shape.samples), bool)
+    labels = np.full((shape.rows, max(shape.label_length, 1)), LABEL_PADDING, np.int64)
+    for index, row in enumerate(rows):
+        values[index, : len(row.waveform)] = row.waveform
+        mask[index, : len(row.waveform)] = True
+        if row.labels is not None:
+            labels[index, : len(row.labels)] = row.labels
+    batch = {"input_values": values, "attention_mask": mask, "clips": np.array([row.slot.clip for row in rows])}
+    if rows[0].labels is not None:
+        batch["labels"] = labels
+    return {name: torch.from_numpy(array) for name, array in batch.items()}
+
+
+class BucketLoader(DataLoader[Row]):
+    def __init__(self, dataset: SpeechDataset, sampler: BucketSampler, **options: Any) -> None:
+        # A generator of its own, or starting an epoch would advance the one that drives dropout.
+        super().__init__(dataset, batch_sampler=sampler, collate_fn=collate, generator=torch.Generator(), **options)
+        self.plan = sampler.plan
+        self.set_epoch = sampler.set_epoch

@@ -1,0 +1,127 @@
+"""Choosing the few batch shapes that waste the least on padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+# The search is quadratic in the number of candidate widths. At this many, a width is within 0.1% of the longest
+# clip of its ideal.
+_CANDIDATE_WIDTHS = 1024
+
+
+class Shape(NamedTuple):
+    """The tensor sizes of one device's batch."""
+
+    rows: int
+    samples: int
+    label_length: int = 0
+
+
+@dataclass(frozen=True)
+class Bucket:
+    shape: Shape
+    members: Integers
+    """Indices of its clips, longest first."""
+
+
+@dataclass(frozen=True)
+class BucketPlan:
+    buckets: tuple[Bucket, ...]
+    """Widest first."""
+    real_samples: int
+    replicas: int = 1
+    """Devices that each take one batch of the same bucket at every step."""
+
+    def steps_in(self, bucket: Bucket) -> int:
+        return -(-len(bucket.members) // (bucket.shape.rows * self.replicas))
+
+    @property
+    def steps(self) -> int:
+        return sum(self.steps_in(bucket) for bucket in self.buckets)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return list(dict.fromkeys(bucket.shape for bucket in self.buckets))
+
+    @property
+    def padding(self) -> float:
+        """The share of all samples in the batches that is padding, filler rows included."""
+        total = sum(self.steps_in(b) * self.replicas * b.shape.rows * b.shape.samples for b in self.buckets)
+        return 1 - self.real_samples / total if total else 0.0
+
+
+def plan_buckets(
+    lengths: Sequence[int],
+    rows: int,
+    max_buckets: int,
+    *,
+    label_lengths: Sequence[int] | None = None,
+    replicas: int = 1,
+    widths: Sequence[int] | None = None,
+) -> BucketPlan:
+    """Split clips of `lengths` samples into at most `max_buckets` shapes of `rows` rows.
+
+    Buckets are cut between whole batches of the sorted clips, so none has leftovers but the narrowest,
+    where filler rows cost least. `widths` gives the least width for each clip, by default its length.
+    """
+    if rows < 1 or max_buckets < 1:
+        raise ValueError(f"A plan needs at least one row and one bucket, not {rows} and {max_buckets}.")
+    order = np.argsort(-np.asarray(lengths, dtype=np.int64), kind="stable")
+    per_step = rows * replicas
+    step_widths = np.asarray(lengths if widths is None else widths, dtype=np.int64)[order[::per_step]]
+    labels = np.zeros_like(order) if label_lengths is None else np.asarray(label_lengths)
+
+    buckets = []
+    for first, end in pairwise(_best_cuts(step_widths, max_buckets)):
+        members = order[first * per_step : end * per_step]
+        buckets.append(Bucket(Shape(rows, int(step_widths[first]), int(labels[members].max())), members))
+    return BucketPlan(tuple(buckets), sum(lengths), replicas)
+
+
+def plan_tight_batches(lengths: Sequence[int], max_rows: int, max_samples: float) -> BucketPlan:
+    """One bucket per batch of similar clips, with no filler: for devices on which a new shape is free."""
+    order = np.argsort(-np.asarray(lengths, dtype=np.int64), kind="stable")
+    buckets, first = [], 0
+    while first < len(order):
+        width = lengths[order[first]]
+        members = order[first : first + max(1, int(min(max_rows, max_samples / max(width, 1))))]
+        buckets.append(Bucket(Shape(len(members), width), members))
+        first += len(members)
+    return BucketPlan(tuple(buckets), sum(lengths))
+
+
+def round_up_to_ladder(size: int, smallest: int) -> int:
+    """The next of `smallest` times 1, 1.25, 1.5, 1.75, 2, 2.5, 3, ...: few values, at most 25% too large."""
+    octave = smallest
+    while 2 * octave < size:
+        octave *= 2
+    rung = max(octave // 4, 1)
+    return max(octave, -(-size // rung) * rung)
+
+
+def _best_cuts(widths: Integers, max_buckets: int) -> list[int]:
+    """Boundaries `0 < ... < len(widths)` that minimise the padded total, for `widths` in descending order."""
+    if len(widths) == 0:
+        return []
+    coarse = widths // (widths[0] // _CANDIDATE_WIDTHS + 1)
+    cuts = np.append(np.flatnonzero(np.diff(coarse, prepend=-1)), len(widths))
+    # cost[i, j]: one bucket from cut i to cut j.
+    spans = cuts[None, :] - cuts[:-1, None]
+    cost = np.where(spans >= 0, spans * widths[cuts[:-1], None].astype(np.float64), np.inf)
+
+    best, choices = cost[0], []
+    for _ in range(min(max_buckets, len(cuts) - 1) - 1):
+        totals = best[:-1, None] + cost
+        choices.append(totals.argmin(axis=0))
+        best = totals.min(axis=0)
+
+    chosen = [len(cuts) - 1]
+    for choice in reversed(choices):
+        chosen.append(int(choice[chosen[-1]]))
+    return [int(cuts[index]) for index in sorted({0, *chosen})]

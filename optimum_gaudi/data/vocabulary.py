@@ -1,0 +1,85 @@
+"""Turning transcripts into CTC labels: with a checkpoint's vocabulary, or one built from the text."""
+
+import json
+import tempfile
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import Wav2Vec2CTCTokenizer
+
+from ..errors import some_of
+
+
+def clean(text: str, ignored: str) -> str:
+    """Composed accents, plain apostrophes and single spaces, without the `ignored` characters."""
+    text = unicodedata.normalize("NFC", text).translate(dict.fromkeys(map(ord, ignored)))
+    return " ".join(text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").split())
+
+
+def is_punctuation(character: str) -> bool:
+    return unicodedata.category(character).startswith("P")
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How well a vocabulary spells some text."""
+
+    characters: int
+    unknown: Counter[str]
+    dropped_punctuation: Counter[str]
+
+    @property
+    def unknown_share(self) -> float:
+        return self.unknown.total() / max(self.characters, 1)
+
+
+def list_characters(counts: Counter[str]) -> str:
+    return some_of([f"{character!r} ({count})" for character, count in counts.most_common()], 10)
+
+
+class LabelEncoder:
+    """Spells text in a tokenizer's own case. Stock turns a whole corpus in the other case into `<unk>`."""
+
+    def __init__(self, tokenizer: Any, ignored: str = "") -> None:
+        self.tokenizer, self.ignored = tokenizer, ignored
+        self._known = {token for token in tokenizer.get_vocab() if len(token) == 1} | {" "}
+        has_upper, has_lower = (any(map(is_case, self._known)) for is_case in (str.isupper, str.islower))
+        self._case = str if has_upper == has_lower else str.upper if has_upper else str.lower
+
+    def encode(self, text: str) -> list[int]:
+        """Label ids. Unknown punctuation separates words; any other unknown character becomes the unknown token."""
+        spelled = "".join(" " if self._is_dropped(character) else character for character in self._spell(text))
+        return list(self.tokenizer(" ".join(spelled.split()), add_special_tokens=False)["input_ids"])
+
+    def coverage(self, texts: Iterable[str]) -> Coverage:
+        counts = Counter(character for text in texts for character in self._spell(text) if character != " ")
+        strangers = Counter({character: n for character, n in counts.items() if character not in self._known})
+        dropped = Counter({character: n for character, n in strangers.items() if self._is_dropped(character)})
+        return Coverage(counts.total(), strangers - dropped, dropped)
+
+    def _spell(self, text: str) -> str:
+        return self._case(clean(text, self.ignored))
+
+    def _is_dropped(self, character: str) -> bool:
+        return character not in self._known and is_punctuation(character)
+
+
+def build_tokenizer(texts: Iterable[str], ignored: str, pad: str, unknown: str, delimiter: str) -> Any:
+    """A tokenizer over the lower-cased characters of `texts`. The pad token, the CTC blank, has id 0."""
+    characters = {character for text in texts for character in clean(text, ignored).lower()} - {" "}
+    tokens = dict.fromkeys([pad, unknown, delimiter, *sorted(characters)])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "vocab.json")
+        path.write_text(json.dumps({token: id for id, token in enumerate(tokens)}), encoding="utf-8")
+        return Wav2Vec2CTCTokenizer(
+            str(path),
+            pad_token=pad,
+            unk_token=unknown,
+            word_delimiter_token=delimiter,
+            bos_token=None,
+            eos_token=None,
+        )

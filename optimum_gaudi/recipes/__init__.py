@@ -1,0 +1,1 @@
+"""One function per task, shared by the command line and the examples."""

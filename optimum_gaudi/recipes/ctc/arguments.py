@@ -1,0 +1,98 @@
+"""The model and data flags of CTC fine-tuning, named as in optimum-habana's example."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...errors import UsageError
+from ...training.arguments import option
+
+_PROBABILITIES = (
+    "attention_dropout",
+    "activation_dropout",
+    "feat_proj_dropout",
+    "hidden_dropout",
+    "final_dropout",
+    "layerdrop",
+    "mask_time_prob",
+    "mask_feature_prob",
+)
+_SPAN_LENGTHS = ("mask_time_length", "mask_feature_length")
+
+
+@dataclass
+class ModelArguments:
+    model_name_or_path: str = field(metadata={"help": "A checkpoint folder, or a name on the Hugging Face Hub."})
+    tokenizer_name_or_path: str | None = option(None, "Take the vocabulary from here instead.")
+    vocabulary: str = option(
+        "auto",
+        "auto keeps the checkpoint's, or builds one if it has none; build always makes one from the training text.",
+        choices=["auto", "build"],
+    )
+    cache_dir: str | None = option(None, "Where to keep downloaded models.")
+    freeze_feature_encoder: bool = option(True, "Leave the convolutional feature encoder as it is.")
+    attention_dropout: float = option(0.0, "Dropout on attention probabilities.")
+    activation_dropout: float = option(0.0, "Dropout inside the feed-forward layers.")
+    feat_proj_dropout: float = option(0.0, "Dropout on the projected features.")
+    hidden_dropout: float = option(0.0, "Dropout on each sub-layer's output.")
+    final_dropout: float = option(0.0, "Dropout before the CTC head.")
+    layerdrop: float = option(0.0, "Probability of dropping a transformer layer for one step.")
+    mask_time_prob: float = option(0.05, "SpecAugment: about this share of frames is masked.")
+    mask_time_length: int = option(10, "SpecAugment: frames per masked span.")
+    mask_feature_prob: float = option(0.0, "SpecAugment: about this share of features is masked.")
+    mask_feature_length: int = option(10, "SpecAugment: features per masked span.")
+    ctc_loss_reduction: str = option("mean", "How the clips' losses combine.", choices=["mean", "sum"])
+    ctc_zero_infinity: bool = option(False, "Count the loss of a clip that cannot be aligned as 0.")
+    add_adapter: bool | None = option(None, "Add a convolutional adapter after the encoder. Default: as it is.")
+
+    def __post_init__(self) -> None:
+        for name in _PROBABILITIES:
+            if not 0 <= getattr(self, name) <= 1:
+                raise UsageError(f"--{name} is {getattr(self, name)}. Give a probability from 0 to 1.")
+        for name in _SPAN_LENGTHS:
+            if getattr(self, name) < 1:
+                raise UsageError(f"--{name} is {getattr(self, name)}. Set it to 1 or more.")
+
+    def config_overrides(self) -> dict[str, Any]:
+        names = (*_PROBABILITIES, *_SPAN_LENGTHS, "ctc_loss_reduction", "ctc_zero_infinity", "add_adapter")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+@dataclass
+class DataArguments:
+    dataset_name: str = field(metadata={"help": "A folder in the LibriSpeech layout, or one with a metadata.csv."})
+    dataset_dir: str | None = option(None, "Read the corpus from this folder instead.")
+    dataset_config_name: str | None = option(None, "LibriSpeech only: clean or other, for the Hub's split names.")
+    train_split_name: str | None = option(None, "A split, or several joined with +. Default: train, or the only one.")
+    eval_split_name: str | None = option(None, "A split, or several joined with +. Default: test, else validation.")
+    audio_column_name: str | None = option(None, "Default: file_name, audio or path.")
+    text_column_name: str | None = option(None, "Default: text, sentence, transcription or transcript.")
+    max_train_samples: int | None = option(None, "Train on the first so many clips only.")
+    max_eval_samples: int | None = option(None, "Evaluate on the first so many clips only.")
+    chars_to_ignore: list[str] | None = option(None, "Characters to delete from every transcript.")
+    eval_metrics: list[str] = field(
+        default_factory=lambda: ["wer"], metadata={"help": "wer or cer. Both are always reported."}
+    )
+    max_duration_in_seconds: float = option(20.0, "Leave longer clips out of training.")
+    min_duration_in_seconds: float = option(0.0, "Leave shorter clips out of training.")
+    preprocessing_only: bool = option(False, "Check the corpus, report its buckets, and stop.")
+    preprocessing_num_workers: int | None = option(None, "Threads that read the audio files' headers.")
+    overwrite_cache: bool = option(False, "No effect: nothing is cached.")
+    token: str | None = option(None, "A Hugging Face access token, for private models.")
+    trust_remote_code: bool = option(False, "No effect: no code from the Hub is run.")
+    unk_token: str = option("[UNK]", "The unknown token of a built vocabulary.")
+    pad_token: str = option("[PAD]", "The blank of a built vocabulary.")
+    word_delimiter_token: str = option("|", "The space of a built vocabulary.")
+    phoneme_language: str | None = option(None, "Not supported: write the transcripts as phonemes beforehand.")
+
+    def __post_init__(self) -> None:
+        if self.phoneme_language is not None:
+            raise UsageError("--phoneme_language is not supported. Write the transcripts as phonemes beforehand.")
+        if unknown := sorted(set(self.eval_metrics) - {"wer", "cer"}):
+            raise UsageError(f"Unknown metric {unknown[0]!r} in --eval_metrics. Choose wer or cer.")
+        for name in ("max_train_samples", "max_eval_samples", "preprocessing_num_workers"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise UsageError(f"--{name} is {value}. Set it to 1 or more.")
+
+    @property
+    def ignored_characters(self) -> str:
+        return "".join(self.chars_to_ignore or ()).replace(" ", "")

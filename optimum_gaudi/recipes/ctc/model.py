@@ -1,0 +1,79 @@
+"""The vocabulary and the model that a run starts from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...checkpoints import Checkpoint
+from ...data.vocabulary import LabelEncoder, build_tokenizer, list_characters
+from ...errors import UsageError, some_of
+from ...log import logger
+from .arguments import DataArguments, ModelArguments
+
+# Above this share of unknown characters, a vocabulary is taken to be for another language.
+_MAX_UNKNOWN_SHARE = 0.01
+
+
+def load_model(
+    checkpoint: Checkpoint, texts: Sequence[str], arguments: ModelArguments, data: DataArguments
+) -> tuple[Any, LabelEncoder]:
+    """The model to train on `texts` (none for evaluation only), and the encoder of its labels."""
+    config = checkpoint.config()
+    encoder, new_head = _choose_vocabulary(checkpoint, config, texts, arguments, data)
+    tokenizer = encoder.tokenizer
+    config.update(arguments.config_overrides())
+    if new_head:
+        config.update({name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")})
+        config.vocab_size = len(tokenizer)
+    elif config.pad_token_id != tokenizer.pad_token_id:
+        raise UsageError(
+            f"{checkpoint.name} has the CTC blank at {config.pad_token_id} in its config but at "
+            f"{tokenizer.pad_token_id} in its tokenizer. Correct pad_token_id, or use --vocabulary build."
+        )
+
+    model, missing = checkpoint.ctc_model(config, new_head=new_head)
+    if missing := [name for name in missing if not (new_head and name.startswith("lm_head."))]:
+        logger.warning("Not in the checkpoint, so newly initialised: %s.", some_of(missing))
+    if arguments.freeze_feature_encoder:
+        model.freeze_feature_encoder()
+    return model, encoder
+
+
+def _choose_vocabulary(
+    checkpoint: Checkpoint, config: Any, texts: Sequence[str], arguments: ModelArguments, data: DataArguments
+) -> tuple[LabelEncoder, bool]:
+    """The label encoder, and whether it needs a new CTC head."""
+    ignored = data.ignored_characters
+    # Pretrained-only checkpoints often carry a vocab.json, but no head that was trained for it.
+    has_head = any(name.endswith("ForCTC") for name in config.architectures or ["ForCTC"])
+    own = checkpoint.tokenizer() if has_head and checkpoint.has_vocabulary() else None
+    source = arguments.tokenizer_name_or_path
+    if source and arguments.vocabulary == "build":
+        raise UsageError("--vocabulary build and --tokenizer_name_or_path contradict each other. Drop one of them.")
+    tokenizer = replace(checkpoint, name=source).tokenizer() if source else own
+    new_head = arguments.vocabulary == "build" or own is None or own.get_vocab() != tokenizer.get_vocab()  # type: ignore[union-attr]
+    if new_head and not texts:
+        raise UsageError(f"{checkpoint.name} has no trained CTC head for this vocabulary. Add --do_train.")
+
+    if tokenizer is None or arguments.vocabulary == "build":
+        tokenizer = build_tokenizer(texts, ignored, data.pad_token, data.unk_token, data.word_delimiter_token)
+        why = "as asked" if arguments.vocabulary == "build" else "as the checkpoint has none"
+        logger.info("Vocabulary: built %d tokens from the training text, %s; the CTC head is new.", len(tokenizer), why)
+        return LabelEncoder(tokenizer, ignored), True
+
+    encoder = LabelEncoder(tokenizer, ignored)
+    coverage = encoder.coverage(texts)
+    if coverage.unknown_share > _MAX_UNKNOWN_SHARE:
+        raise UsageError(
+            f"The vocabulary of {source or checkpoint.name} lacks {coverage.unknown_share:.1%} of the training "
+            f"text's characters: {list_characters(coverage.unknown)}. Use --vocabulary build, or --chars_to_ignore."
+        )
+    head = "the CTC head is new" if new_head else "the CTC head is the checkpoint's"
+    logger.info("Vocabulary: kept the %d tokens of %s; %s.", len(tokenizer), source or checkpoint.name, head)
+    if coverage.unknown:
+        logger.warning(
+            "Not in the vocabulary, so trained as %s: %s.", tokenizer.unk_token, list_characters(coverage.unknown)
+        )
+    if coverage.dropped_punctuation:
+        logger.warning("Not in the vocabulary, so dropped: %s.", list_characters(coverage.dropped_punctuation))
+    return encoder, new_head

@@ -1,0 +1,1 @@
+"""Thin subclasses of transformers' Trainer and its arguments."""
