@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from .compat import drop_hub_kernels
 from .errors import UsageError
 from .models import wav2vec2
 from .models.attention import check_attention, default_attention, register_attention
@@ -54,6 +55,7 @@ def adapt_model(model: Model, *, exact_padding: bool = True) -> Model:
     register_attention()
     for backbone, _ in backbones:
         check_attention(backbone.config._attn_implementation)
+    drop_hub_kernels(model)
     for backbone, port in backbones:
         # "sdpa" is what transformers gives a model that asked for nothing.
         if not isinstance(backbone, Ported) and backbone.config._attn_implementation == "sdpa":

@@ -18,7 +18,7 @@ def normalized_conv(
     Statistics cover only the windows inside each row's `lengths`. A channel is linear in the input
     window, so its mean and variance follow from the windows' mean and K x K covariance. Normalising
     thus reduces to centring the windows and scaling the filters per clip, and the model's largest
-    tensor is written once and never read back. A convolution bias cancels against the mean.
+    tensor is written once and never read back.
     """
     width = filters.shape[1]
     frames = (samples.shape[1] - width) // stride + 1

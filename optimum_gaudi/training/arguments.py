@@ -17,32 +17,37 @@ def option(default: Any, help: str, **metadata: Any) -> Any:
     return field(default=default, metadata={"help": help, **metadata})
 
 
+def switch(help: str) -> Any:
+    """A field that is None unless set, and whose flag alone means True."""
+    return option(None, help, nargs="?", const=True)
+
+
 @dataclass
 class GaudiTrainingArguments(TrainingArguments):
     """transformers' TrainingArguments, plus the options for a Gaudi card. None means "detect"."""
 
-    use_habana: bool | None = option(None, "Require a Gaudi card. By default one is used if it is there.")
+    use_habana: bool | None = switch("Require a Gaudi card. By default one is used if it is there.")
     gaudi_config_name: str | None = option(None, "A gaudi_config.json, its folder, or its name on the Hub.")
-    use_lazy_mode: bool | None = option(None, "Require the bridge's lazy mode, or with False its eager mode.")
-    use_hpu_graphs_for_training: bool | None = option(None, "Replay HPU graphs in training. Default: in lazy mode.")
-    use_hpu_graphs_for_inference: bool | None = option(None, "Replay HPU graphs in evaluation. Default: in lazy mode.")
+    use_lazy_mode: bool | None = switch("Require the bridge's lazy mode, or with False its eager mode.")
+    use_hpu_graphs_for_training: bool | None = switch("Replay HPU graphs in training. Default: in lazy mode.")
+    use_hpu_graphs_for_inference: bool | None = switch("Replay HPU graphs in evaluation. Default: in lazy mode.")
     max_hpu_graphs: int | None = option(None, "Most shapes to keep a graph for, in training and evaluation each.")
     disable_tensor_cache_hpu_graphs: bool = option(False, "Free evaluation graphs' intermediates between replays.")
     attn_implementation: str | None = option(
         None, f"Default: {FUSED_SDPA} on a card, else the model's own.", choices=["eager", "sdpa", FUSED_SDPA]
     )
-    flash_attention_recompute: bool | None = option(
-        None, "FusedSDPA recomputes probabilities in backward, to save memory. Default: FLASH_ATTENTION_RECOMPUTE."
+    flash_attention_recompute: bool | None = switch(
+        "FusedSDPA recomputes probabilities in backward, to save memory. Default: FLASH_ATTENTION_RECOMPUTE."
     )
-    flash_attention_fast_softmax: bool | None = option(
-        None, "FusedSDPA's low-precision softmax, in evaluation only. Default: FLASH_ATTENTION_FAST_SOFTMAX."
+    flash_attention_fast_softmax: bool | None = switch(
+        "FusedSDPA's low-precision softmax, in evaluation only. Default: FLASH_ATTENTION_FAST_SOFTMAX."
     )
     use_fused_ctc: bool = option(True, "Use the card's fused CTC kernel where there is one.")
     num_buckets: int = option(8, "Most batch shapes that the recipes plan for training, and for evaluation.")
 
     # Stock fields with another default, and one that transformers 5 dropped.
-    bf16: bool | None = option(None, "Train under bf16 autocast. Default: where the device has bf16 natively.")
-    torch_compile: bool | None = option(None, "Compile the model. Default: on a card in eager mode.")
+    bf16: bool | None = switch("Train under bf16 autocast. Default: where the device has bf16 natively.")
+    torch_compile: bool | None = switch("Compile the model. Default: on a card in eager mode.")
     logging_nan_inf_filter: bool = option(False, "Hide non-finite losses in the log. Reads the device at every step.")
     overwrite_output_dir: bool = option(False, "Replace a run that the output folder already holds.")
 

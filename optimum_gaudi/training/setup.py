@@ -5,6 +5,7 @@ from typing import Any
 
 from ..adapter import ensure_adapted
 from ..backends import Backend
+from ..compat import drop_hub_kernels
 from ..errors import UsageError
 from ..models.attention import register_attention
 from ..models.port import ported_modules, static_head
@@ -15,6 +16,8 @@ from .arguments import GaudiTrainingArguments
 def configure_kernels(model: Any, args: GaudiTrainingArguments) -> None:
     """Adapt `model` if it has a port, and give it the attention and kernel options that `args` name."""
     ensure_adapted(model)
+    if args.use_habana:
+        drop_hub_kernels(model)
     if args.attn_implementation is not None:
         register_attention()
         model.set_attn_implementation(args.attn_implementation)

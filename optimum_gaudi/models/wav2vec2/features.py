@@ -27,8 +27,10 @@ class Wav2Vec2GroupNormConvLayer(Ported, stock.Wav2Vec2GroupNormConvLayer):
                 f"The first convolution is fused with its group norm, so its {type(conv).__name__} wrapper "
                 "would never run. Leave conv_layers.0 out of the wrapped modules."
             )
+        # The convolution's bias cancels in the norm. It still gets its gradient of zero, which DDP waits for.
+        shift = norm.bias if conv.bias is None else norm.bias + 0 * conv.bias
         normalized = normalized_conv(
-            hidden_states[:, 0], lengths, conv.weight[:, 0], conv.stride[0], norm.weight, norm.bias, norm.eps
+            hidden_states[:, 0], lengths, conv.weight[:, 0], conv.stride[0], norm.weight, shift, norm.eps
         )
         return self.activation(normalized).transpose(1, 2)
 

@@ -37,6 +37,9 @@ class _Model(Ported):
     def is_custom_code(cls) -> bool:
         return False  # Custom code has its checkpoint keys converted and its weights initialised differently.
 
+    def set_use_kernels(self, *args: Any, **kwargs: Any) -> None:
+        """Kernels come from the backend. Loading would switch on the Hub's, which refuse a Gaudi card."""
+
     def _as_requested(self, output: Any, return_dict: bool | None) -> Any:
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import UsageError
-from ...training.arguments import option
+from ...training.arguments import option, switch
 
 _PROBABILITIES = (
     "attention_dropout",
@@ -42,7 +42,7 @@ class ModelArguments:
     mask_feature_length: int = option(10, "SpecAugment: features per masked span.")
     ctc_loss_reduction: str = option("mean", "How the clips' losses combine.", choices=["mean", "sum"])
     ctc_zero_infinity: bool = option(False, "Count the loss of a clip that cannot be aligned as 0.")
-    add_adapter: bool | None = option(None, "Add a convolutional adapter after the encoder. Default: as it is.")
+    add_adapter: bool | None = switch("Add a convolutional adapter after the encoder. Default: as it is.")
 
     def __post_init__(self) -> None:
         for name in _PROBABILITIES:

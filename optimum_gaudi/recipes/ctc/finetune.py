@@ -24,7 +24,8 @@ def finetune(model_args: ModelArguments, data_args: DataArguments, args: GaudiTr
     """Train and evaluate as the arguments say. Returns the metrics that all_results.json also holds."""
     output = Path(args.output_dir)
     check_output_folder(output, args.overwrite_output_dir, args.resume_from_checkpoint)
-    train_clips, eval_clips = select_clips(data_args, args.do_train, args.do_eval)
+    # An evaluation schedule sets do_eval, but it does not mean "evaluate only".
+    train_clips, eval_clips = select_clips(data_args, args.do_train or args.eval_strategy != "no", args.do_eval)
 
     set_seed(args.seed)
     checkpoint = Checkpoint(model_args.model_name_or_path, model_args.cache_dir, data_args.token)
