@@ -1,0 +1,45 @@
+"""What the bridge changes in torch itself."""
+
+import enum
+
+import torch
+from simulated_gaudi.settings import is_lazy
+
+
+class ProfilerActivity(enum.Enum):
+    CPU = 1
+    CUDA = 2
+    HPU = 3
+
+
+def install():
+    # Host memory needs no pinning here, and a Python device has no allocator for it.
+    torch.Tensor.pin_memory = lambda tensor, device=None: tensor
+    # The engine's thread for this device would call back into Python while the interpreter shuts down.
+    torch.autograd.set_multithreading_enabled(False)
+    _replace_profiler()
+    if is_lazy():
+        torch.nn.modules.module.register_module_module_registration_hook(_name_child)
+
+
+def _name_child(parent, name, child):
+    if child is not None and not getattr(child, "names_hook", False):
+        child.custom_name, child.names_hook = name, True
+        child.register_forward_pre_hook(_no_change)
+        child.register_forward_hook(_no_change)
+
+
+def _no_change(*_):
+    return None
+
+
+def _replace_profiler():
+    host_only = [torch.profiler.ProfilerActivity.CPU]
+
+    class profile(torch.profiler.profile):
+        def __init__(self, *, activities=(), debug_activities=None, **options):
+            if not all(isinstance(activity, ProfilerActivity) for activity in activities):
+                raise TypeError("activities must be the bridge's ProfilerActivity: look it up after the import")
+            super().__init__(activities=host_only, **options)
+
+    torch.profiler.profile, torch.profiler.ProfilerActivity = profile, ProfilerActivity

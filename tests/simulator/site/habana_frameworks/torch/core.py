@@ -1,0 +1,7 @@
+from simulated_gaudi.card import card
+from simulated_gaudi.settings import is_lazy
+
+
+def mark_step(device_str="", sync=False):
+    card.events["mark_step" if is_lazy() else "mark_step in eager mode"] += 1
+    card.launch()

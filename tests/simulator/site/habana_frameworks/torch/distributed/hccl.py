@@ -1,0 +1,1 @@
+"""Imported by accelerate for its side effects. The simulated card has no collectives."""

@@ -1,0 +1,3 @@
+from simulated_gaudi.settings import is_lazy
+
+__all__ = ["is_lazy"]

@@ -1,0 +1,90 @@
+"""The simulated card's state, and the counters that tests read."""
+
+import os
+import random
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from .settings import is_lazy
+
+
+class DocumentedError(RuntimeError):
+    """What a real card is documented to refuse."""
+
+
+class UnverifiedError(RuntimeError):
+    """What no source vouches for, or what a real card would silently freeze into a graph."""
+
+
+@dataclass
+class Card:
+    strict: bool = os.environ.get("SIMULATED_GAUDI_LEVEL", "strict") == "strict"
+    """False enforces only documented errors."""
+    initialized: bool = False
+    events: Counter = field(default_factory=Counter)
+    """host_read, mask_write, capture, replay, uncaptured, mark_step, recipe, dynamo_graph, and each fused kernel."""
+    fallbacks: Counter = field(default_factory=Counter)
+    generator: torch.Generator = field(default_factory=torch.Generator)
+    tape: list | None = None
+    """The operations of the graph that is being captured."""
+    queue: list = field(default_factory=list)
+    recipes: set = field(default_factory=set)
+
+    def unverified(self, what):
+        if self.strict:
+            raise UnverifiedError(what)
+
+    def frozen_if_capturing(self, what):
+        if self.tape is not None:
+            self.unverified(f"{what} during capture would be frozen into the graph")
+
+    def enqueue(self, signature):
+        """Lazy mode compiles one recipe per sequence of operations and shapes; eager mode one per operation."""
+        self.initialized = True
+        self.queue.append(signature)
+        if not is_lazy():
+            self.launch()
+
+    def launch(self):
+        if self.queue:
+            recipe, self.queue = hash(tuple(self.queue)), []
+            self.events["recipe"] += recipe not in self.recipes
+            self.recipes.add(recipe)
+
+    def host_read(self, what):
+        self.frozen_if_capturing(f"a host read ({what})")
+        self.events["host_read"] += 1
+        self.launch()
+
+    @contextmanager
+    def own_randomness(self):
+        """CPU kernels draw from the card's generator, and leave the host's as it was."""
+        host = torch.default_generator.get_state()
+        torch.default_generator.set_state(self.generator.get_state())
+        try:
+            yield
+        finally:
+            self.generator.set_state(torch.default_generator.get_state())
+            torch.default_generator.set_state(host)
+
+
+card = Card()
+
+
+def host_random_state():
+    """Changes whenever Python, NumPy or torch draws a number on the host."""
+    _, keys, position, *_ = np.random.get_state()
+    return hash((random.getstate(), keys.tobytes(), position, torch.get_rng_state().numpy().tobytes()))
+
+
+@contextmanager
+def watch():
+    """Yields a Counter that, on exit, holds the events inside, with "fallback" and "host_draw"."""
+    seen, before, fallbacks, state = Counter(), card.events.copy(), card.fallbacks.total(), host_random_state()
+    yield seen
+    seen.update(card.events - before)
+    seen.update(fallback=card.fallbacks.total() - fallbacks, host_draw=int(host_random_state() != state))

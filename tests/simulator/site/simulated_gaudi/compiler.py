@@ -1,0 +1,26 @@
+"""The torch.compile backend "hpu_backend": traces forward and backward ahead of time, then runs the traces."""
+
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+
+from .card import DocumentedError, card
+from .settings import is_lazy
+
+_OPTIONS = {
+    "force_static_compile",
+    "use_eager_fallback",
+    "keep_input_mutations",
+    "inference",
+    "decomposition_mode",
+    "use_compiled_recipes",
+    "discard_frozen_params",
+}
+
+
+def hpu_backend(graph, example_inputs, options=None):
+    if is_lazy():
+        raise DocumentedError("torch.compile needs eager mode (PT_HPU_LAZY_MODE=0)")
+    if unknown := set(options or ()) - _OPTIONS:
+        raise DocumentedError(f"hpu_backend has no option {sorted(unknown)}")
+    card.events["dynamo_graph"] += 1
+    return aot_autograd(fw_compiler=lambda traced, _: make_boxed_func(traced.forward))(graph, example_inputs)
