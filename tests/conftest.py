@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from transformers import set_seed
+
+from optimum_gaudi import restore_transformers
+
+from .helpers import write_checkpoint, write_corpus
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(request, monkeypatch):
+    for name in ("USE_FLASH_ATTENTION", "FLASH_ATTENTION_RECOMPUTE", "FLASH_ATTENTION_FAST_SOFTMAX"):
+        monkeypatch.delenv(name, raising=False)
+    threads = torch.get_num_threads()
+    if not request.node.get_closest_marker("slow"):
+        torch.set_num_threads(1)  # Tiny models only lose by more.
+    set_seed(0)
+    yield
+    restore_transformers()
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def speech():
+    if not os.environ.get("OPTIMUM_GAUDI_SPEECH"):
+        pytest.skip("set OPTIMUM_GAUDI_SPEECH to the folder of real recordings")
+    return Path(os.environ["OPTIMUM_GAUDI_SPEECH"])
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("checkpoint"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus"))

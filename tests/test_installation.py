@@ -1,0 +1,49 @@
+"""The package as a user gets it: installed outside the checkout, beside the dependencies of this environment."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from .helpers import ROOT, finetune_command, read_all, stock_transcripts
+
+pytestmark = pytest.mark.slow
+
+
+def run(*words, cwd):
+    return subprocess.run([str(word) for word in words], cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_commands_work_after_installing(source, checkpoint, corpus, tmp_path):
+    project = tmp_path / "project"
+    for name in run("git", "ls-files", cwd=ROOT).splitlines():
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, project / name)
+    if source == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, project, cwd=tmp_path)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
+            run("git", *step, cwd=project)
+        requirement = f"git+{project.as_uri()}"
+
+    home = tmp_path / "environment"
+    venv.create(home, with_pip=True)
+    (packages,) = home.glob("lib/*/site-packages")
+    run(home / "bin/python", "-m", "pip", "install", "--no-deps", requirement, cwd=tmp_path)
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(project)
+
+    location = run(home / "bin/python", "-c", "import optimum_gaudi; print(optimum_gaudi.__file__)", cwd=tmp_path)
+    assert location.startswith(str(packages))
+    command = home / "bin/optimum-gaudi"
+    results = run(command, *finetune_command(checkpoint, corpus, "out", device="cpu"), cwd=tmp_path)
+    assert json.loads(results)["train_loss"] > 0
+    clip = corpus / "clip01.wav"
+    heard = run(command, "transcribe", clip, "--model", "out", "--device", "cpu", "--dtype", "float32", cwd=tmp_path)
+    assert heard.splitlines() == stock_transcripts(tmp_path / "out", read_all([clip]))

@@ -1,0 +1,112 @@
+import pytest
+import torch
+from transformers import Trainer, TrainingArguments, Wav2Vec2ForSequenceClassification, default_data_collator
+
+from optimum_gaudi import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
+from optimum_gaudi.backends import Backend, card_is_present
+from optimum_gaudi.errors import UsageError
+
+from ..helpers import assert_close, random_batch, stock_model
+
+QUIET = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True, "bf16": False}
+SGD = QUIET | {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0.0}
+without_card = pytest.mark.skipif(card_is_present(), reason="needs a machine without a Gaudi card")
+
+
+def examples(lengths):
+    batch = random_batch(lengths)
+    return [{name: values[row] for name, values in batch.items()} for row in range(len(lengths))]
+
+
+def trained(tmp_path, dataset, trainer=GaudiTrainer, arguments=GaudiTrainingArguments, model=None, **options):
+    args = arguments(str(tmp_path), **SGD | options)
+    model = model or stock_model()
+    trainer(model=model, args=args, train_dataset=dataset, data_collator=default_data_collator).train()
+    return model.state_dict()
+
+
+def test_on_unpadded_clips_it_trains_as_stock_trainer_does(tmp_path):
+    dataset, options = examples([4000] * 6), {"per_device_train_batch_size": 2, "num_train_epochs": 2}
+    ours = trained(tmp_path, dataset, **options)
+    assert_close(ours, trained(tmp_path, dataset, Trainer, TrainingArguments, **options))
+    assert not torch.allclose(ours["lm_head.bias"], stock_model().lm_head.bias, atol=1e-3)
+
+
+def test_accumulating_equal_batches_equals_one_large_batch(tmp_path):
+    dataset = examples([4000, 2000, 3000, 1000])
+    whole = trained(tmp_path, dataset, per_device_train_batch_size=4, max_steps=1)
+    parts = trained(tmp_path, dataset, per_device_train_batch_size=1, gradient_accumulation_steps=4, max_steps=1)
+    assert_close(parts, whole)
+
+
+def test_a_head_without_a_port_trains_too(tmp_path):
+    dataset = [example | {"labels": torch.tensor(1)} for example in examples([4000] * 2)]
+    ours, stock = (
+        trained(tmp_path, dataset, *kind, model=stock_model(Wav2Vec2ForSequenceClassification), max_steps=2)
+        for kind in [(), (Trainer, TrainingArguments)]
+    )
+    assert_close(ours, stock)
+
+
+def test_model_init_is_adapted_and_the_kernels_are_logged_once(tmp_path, caplog):
+    args = GaudiTrainingArguments(str(tmp_path), **QUIET, max_steps=3, attn_implementation="gaudi_fused_sdpa")
+    dataset = examples([2000, 3000])
+    trainer = GaudiTrainer(model_init=lambda: stock_model(), args=args, train_dataset=dataset, eval_dataset=dataset)
+    trainer.train()
+    trainer.evaluate()
+    assert type(trainer.model).__module__.startswith("optimum_gaudi")
+    lines = [line for line in caplog.messages if line.startswith("Running on")]
+    assert lines == ["Running on CPU in float32, no graphs; attention: torch SDPA; CTC loss: torch"]
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_bf16_is_the_default_only_where_it_is_native(tmp_path, monkeypatch, native):
+    monkeypatch.setattr(Backend, "has_native_bf16", lambda _: native)
+    assert GaudiTrainingArguments(str(tmp_path), use_cpu=True).bf16 is native
+    assert GaudiTrainingArguments(str(tmp_path), use_cpu=True, bf16=not native).bf16 is not native
+
+
+def test_a_gaudi_config_can_ask_for_autocast_and_is_saved_with_the_model(tmp_path):
+    config = GaudiConfig(use_torch_autocast=True, transformers_version="4.55.4")
+    config.save_pretrained(tmp_path / "config")
+    args = GaudiTrainingArguments(str(tmp_path), **QUIET, max_steps=1, gaudi_config_name=str(tmp_path / "config"))
+    trainer, dtypes = GaudiTrainer(stock_model(), args=args, train_dataset=examples([2000])), []
+    trainer.model.lm_head.register_forward_hook(lambda _, __, output: dtypes.append(output.dtype))
+    trainer.train()
+    trainer.save_model()
+    assert dtypes == [torch.bfloat16]
+    assert GaudiConfig.from_pretrained(tmp_path / "gaudi_config.json") == config != GaudiConfig()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "Cannot load"),
+        ('{"use_fused_adam": "no"}', "true or false"),
+        ('{"autocast_bf16_ops": "mm"}', "list of op"),
+    ],
+)
+def test_a_broken_gaudi_config_is_refused(tmp_path, content, message):
+    (tmp_path / "gaudi_config.json").write_text(content)
+    with pytest.raises(UsageError, match=message):
+        GaudiConfig.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        pytest.param({"use_habana": True}, "No Gaudi card", marks=without_card),
+        ({"use_habana": True, "use_cpu": True}, "contradict"),
+        ({"use_cpu": True, "use_hpu_graphs_for_training": True}, "needs a Gaudi card"),
+        ({"attn_implementation": "eager", "flash_attention_recompute": True}, "an option of gaudi_fused_sdpa"),
+        ({"num_buckets": 0}, "1 or more"),
+    ],
+)
+def test_contradictory_arguments_are_refused(tmp_path, options, message):
+    with pytest.raises(UsageError, match=message):
+        GaudiTrainingArguments(str(tmp_path), **options)
+
+
+def test_arguments_in_stock_trainers_position_are_explained(tmp_path):
+    with pytest.raises(UsageError, match="GaudiConfig second"):
+        GaudiTrainer(stock_model(), GaudiTrainingArguments(str(tmp_path), **QUIET))
