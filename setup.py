@@ -18,8 +18,9 @@ setup(
     install_requires=[
         # "a0" admits a Gaudi image's own build, such as 2.6.0a0+git..., which pip would otherwise replace.
         "torch>=2.6.0a0",
-        "transformers>=4.55,<6",
+        "transformers>=4.55",
         "accelerate>=1.7",
+        "huggingface_hub",
         "jiwer>=4",
         "numpy>=1.23",
         "packaging",

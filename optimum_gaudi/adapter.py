@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .compat import drop_hub_kernels
+from .compat import drop_hub_kernels, warn_if_untested
 from .errors import UsageError
 from .models import wav2vec2
 from .models.attention import check_attention, default_attention, register_attention
@@ -24,6 +24,7 @@ def adapt_transformers_to_gaudi(*, exact_padding: bool = True) -> None:
 
     With `exact_padding=False`, padded batches give stock's results instead of those of each clip alone.
     """
+    warn_if_untested()
     register_attention()
     restore_transformers()
     for port in PORTS.values():
@@ -52,6 +53,7 @@ def adapt_model(model: Model, *, exact_padding: bool = True) -> Model:
             f"{type(model).__name__} has no Gaudi port. Supported model types: {', '.join(PORTS)}. "
             "Use the model as it is, without adapt_model."
         )
+    warn_if_untested()
     register_attention()
     for backbone, _ in backbones:
         check_attention(backbone.config._attn_implementation)

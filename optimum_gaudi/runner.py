@@ -1,8 +1,9 @@
 """Running a ported model through captured graphs or the compiler."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .backends import Backend, backend_of
+from .log import logger
 from .models.attention import FUSED_SDPA
 
 DEFAULT_MAX_GRAPHS = 32
@@ -32,10 +34,6 @@ class Execution:
     def best_for(cls, backend: Backend) -> "Execution":
         """Graphs in a card's lazy mode, the compiler in its eager mode, and plain calls elsewhere."""
         return cls(backend.lazy, backend.lazy, compiled=backend.needs_static_shapes and not backend.lazy)
-
-    @property
-    def is_static(self) -> bool:
-        return self.training_graphs or self.inference_graphs or self.compiled
 
     def describe(self) -> str:
         phases = ["training"] * self.training_graphs + ["inference"] * self.inference_graphs
@@ -60,6 +58,19 @@ class _Forward(nn.Module):
             return dict(type(self.model).forward(self.model, **inputs, return_dict=True))
 
 
+@dataclass
+class _Phase:
+    """Training or inference: its graphs, and the shapes that it has met."""
+
+    name: str
+    graphed: bool
+    forward: Callable[..., Any] | None = None
+    parameters: list[tuple[Any, ...]] = field(default_factory=list)
+    """The state of the parameters that `forward` was made for."""
+    shapes: set[str] = field(default_factory=set)
+    warmed_up: bool = False
+
+
 class StaticRunner:
     """Calls a `StaticHead` as `execution` says, and hides the aliasing of graph inputs and outputs."""
 
@@ -67,30 +78,16 @@ class StaticRunner:
         self.model, self.execution = model, execution
         self.backend = backend_of(next(model.parameters()))
         self._plain = self._new_forward()
-        self._training: Callable[..., Any] = self._plain
-        self._inference: Callable[..., Any] = self._plain
-        if execution.compiled:
-            self._training = self._inference = self._compile()
-        if execution.training_graphs:
-            self._training = self.backend.training_graphs(self._new_forward(), execution.max_graphs)
-        if execution.inference_graphs:
-            self._inference = self.backend.inference_graphs(
-                self._new_forward(), execution.max_graphs, execution.free_intermediates
-            )
+        self._ungraphed = self._compile() if execution.compiled else self._plain
+        self._training = _Phase("training", execution.training_graphs)
+        self._inference = _Phase("inference", execution.inference_graphs)
 
     def __call__(self, **inputs: Any) -> Any:
         """The model's output, in at least fp32 under autocast, for inputs that are on its device."""
-        # Keyword order is part of a graph's key.
-        inputs = {name: inputs[name] for name in sorted(inputs) if inputs[name] is not None and name != "return_dict"}
+        # Order and every Python value are part of a graph's key, so only what the model reads goes in.
+        inputs = {name: inputs[name] for name in self.model.input_names if inputs.get(name) is not None}
         late_loss = "labels" in inputs and not self.model.loss_is_static()
-        captured = {name: value for name, value in inputs.items() if not (late_loss and name == "labels")}
-
-        forward = self._forward_for_phase()
-        if forward is self._plain or self.execution.compiled:
-            outputs = forward(captured)
-        else:
-            # A replay overwrites the tensors of the capturing call, and returns the same buffers each time.
-            outputs = _cloned(forward(_cloned(captured)))
+        outputs = self._run({name: value for name, value in inputs.items() if not (late_loss and name == "labels")})
         if self.execution.bf16_autocast:
             outputs = tree_map_only(Tensor, Tensor.float, outputs)
         if late_loss:
@@ -110,6 +107,17 @@ class StaticRunner:
             else:
                 self.model.forward = previous
 
+    @contextmanager
+    def warming_up(self, training: bool) -> Iterator[None]:
+        """Inside, new shapes are expected and no random number is used up; afterwards, a new shape is warned about."""
+        phase, state = self._training if training else self._inference, self.backend.random_state()
+        phase.warmed_up = False
+        try:
+            yield
+        finally:
+            self.backend.set_random_state(state)
+        phase.warmed_up = True
+
     def describe(self, with_loss: bool) -> str:
         """The device, mode, precision and kernels in use, in one line."""
         model, backend = self.model, self.backend
@@ -120,10 +128,43 @@ class StaticRunner:
         line = f"Running on {backend.name} in {precision}, {self.execution.describe()}; attention: {attention}"
         return f"{line}; CTC loss: {backend.describe_ctc(model.kernel_options)}" if with_loss else line
 
-    def _forward_for_phase(self) -> Callable[..., Any]:
-        if self.model.training != torch.is_grad_enabled():
-            return self._plain  # A graph fixes both dropout and autograd as they were at capture.
-        return self._training if self.model.training else self._inference
+    def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        # A graph fixes both dropout and autograd as they were at capture, so a mixed state gets none.
+        if not self.backend.needs_static_shapes or self.model.training != torch.is_grad_enabled():
+            return self._plain(inputs)
+        phase = self._training if self.model.training else self._inference
+        forward = self._graphs_for(phase) if phase.graphed else self._ungraphed
+        self._note_shape(phase, inputs)
+        # A replay overwrites the tensors of the capturing call, and returns the same buffers each time.
+        return _cloned(forward(_cloned(inputs))) if phase.graphed else forward(inputs)
+
+    def _graphs_for(self, phase: _Phase) -> Callable[..., Any]:
+        """The phase's graphs. They hold the parameters' buffers and know which get a gradient: a change voids them."""
+        training = phase is self._training
+        parameters = [(id(p), p.dtype, training and p.requires_grad) for p in self.model.parameters()]
+        if phase.forward is not None and parameters != phase.parameters:
+            logger.info("The parameters, or which of them train, changed: capturing %s graphs anew.", phase.name)
+            phase.forward, phase.shapes, phase.warmed_up = None, set(), False
+            gc.collect()  # The bridge's wrappers are cycles, and hold the old graphs' memory.
+        if phase.forward is None:
+            module, limit = self._new_forward(), self.execution.max_graphs
+            if training:
+                phase.forward = self.backend.training_graphs(module, limit)
+            else:
+                phase.forward = self.backend.inference_graphs(module, limit, self.execution.free_intermediates)
+            phase.parameters = parameters
+        return phase.forward
+
+    def _note_shape(self, phase: _Phase, inputs: dict[str, Any]) -> None:
+        shape = ", ".join(f"{k} {list(v.shape) if isinstance(v, Tensor) else v}" for k, v in inputs.items())
+        if shape in phase.shapes:
+            return
+        phase.shapes.add(shape)
+        if phase.graphed and len(phase.shapes) > self.execution.max_graphs:
+            limit = self.execution.max_graphs
+            logger.warning("All %d %s graphs are taken, so this shape runs without one: %s.", limit, phase.name, shape)
+        elif phase.warmed_up:
+            logger.warning("Compiling a new %s shape after warm-up: %s.", phase.name, shape)
 
     def _new_forward(self) -> _Forward:
         return _Forward(self.model, self.backend.device.type, self.execution.bf16_autocast)

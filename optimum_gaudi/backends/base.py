@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -78,7 +79,25 @@ class Backend:
     def describe_ctc(self, options: KernelOptions) -> str:
         return "torch"
 
+    def fused_adamw(self) -> Any | None:
+        """The device's own AdamW class, if it has one."""
+        return None
+
+    def fused_clip_norm(self) -> Any | None:
+        """The device's own class for clipping gradients, if it has one."""
+        return None
+
     # Execution
+
+    def set_dynamic_shapes(self, enabled: bool) -> None:
+        """Let the device's compiler generalise over shapes, where it can."""
+
+    def random_state(self) -> Tensor:
+        """The state of the generator that the device's tensors draw from."""
+        return torch.get_rng_state()
+
+    def set_random_state(self, state: Tensor) -> None:
+        torch.set_rng_state(state)
 
     def mark_step(self) -> None:
         """Launch the operations queued so far, where they queue."""
@@ -94,6 +113,30 @@ class Backend:
         """`module`, with forward captured once per shape. Lazy backends only."""
         raise NotImplementedError(f"{self.name} captures no graphs")
 
+    # Observation
+
+    def counters(self) -> dict[str, float]:
+        """Memory, compilations and CPU fallbacks so far, where the device counts them."""
+        return {}
+
+    def describe_memory(self) -> str:
+        return "memory is not counted"
+
+    def versions(self) -> dict[str, str]:
+        """The versions of the device's own software."""
+        return {}
+
+    def profiler(self, folder: Path, record_shapes: bool, with_stack: bool) -> Any:
+        """A profiler that writes its trace into `folder` when it is stopped."""
+        # Looked up now: the Gaudi bridge replaces both classes when it loads.
+        kinds = dict.fromkeys(["CPU", self.device.type.upper()])
+        return torch.profiler.profile(
+            activities=[getattr(torch.profiler.ProfilerActivity, kind) for kind in kinds],
+            on_trace_ready=torch.profiler.tensorboard_trace_handler(str(folder)),
+            record_shapes=record_shapes,
+            with_stack=with_stack,
+        )
+
 
 class CudaBackend(Backend):
     batch_seconds = 320.0
@@ -103,3 +146,9 @@ class CudaBackend(Backend):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
+
+    def random_state(self) -> Tensor:
+        return torch.cuda.get_rng_state()
+
+    def set_random_state(self, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state)

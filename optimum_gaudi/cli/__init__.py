@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from ..errors import UsageError
 from ..version import __version__
-from . import finetune, transcription
+from . import doctor, finetune, transcription
 from .parser import Parser, add_bridge_flags, apply_bridge_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. A user's mistake is one line on standard error."""
     try:
-        _run(list(sys.argv[1:] if argv is None else argv))
+        return _run(list(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
         # A loader's worker process wraps the message in its traceback.
         message = str(error).strip().splitlines()[-1].rpartition("UsageError: ")[2]
@@ -24,23 +24,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
-def _run(argv: list[str]) -> None:
+def _run(argv: list[str]) -> int:
     parser = Parser(prog="optimum-gaudi", description="Fine-tune and run speech models on Intel Gaudi, CUDA or a CPU.")
     parser.add_argument("--version", action="version", version=f"optimum-gaudi {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
-    for add_command in (finetune.add_command, transcription.add_transcribe, transcription.add_evaluate):
+    for add_command in (
+        finetune.add_command,
+        transcription.add_transcribe,
+        transcription.add_evaluate,
+        doctor.add_command,
+    ):
         add_bridge_flags(add_command(commands))
 
-    options, rest = parser.parse_known_args(argv)
+    options, rest = parser.parse_known_args(finetune.expand_json(argv))
     if rest and options.command != "finetune":  # Its flags are dataclass fields, parsed once torch may load.
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.rest = rest
     apply_bridge_flags(options)
+    if options.command == "finetune":
+        finetune.apply_gaudi_config(rest)
     _quieten_libraries()
-    options.run(options)
+    return options.run(options) or 0
 
 
 def _quieten_libraries() -> None:

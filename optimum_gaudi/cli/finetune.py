@@ -19,8 +19,25 @@ def add_command(commands: Any) -> Parser:
     return parser
 
 
+def expand_json(argv: list[str]) -> list[str]:
+    """`finetune FILE.json FLAGS...` with the file's flags written out; later flags win."""
+    if len(argv) > 1 and argv[0] == "finetune" and argv[1].endswith(".json") and not argv[1].startswith("-"):
+        return [argv[0], *_flags_from_json(Path(argv[1])), *argv[2:]]
+    return argv
+
+
+def apply_gaudi_config(argv: list[str]) -> None:
+    """Declare the config's autocast lists while the bridge can still read them."""
+    parser = Parser(prog="optimum-gaudi finetune", add_help=False)
+    parser.flag("gaudi_config_name")
+    if name := parser.parse_known_args(argv)[0].gaudi_config_name:
+        from ..training.config import GaudiConfig
+
+        GaudiConfig.from_pretrained(name).declare_autocast_bf16_fp32_ops()
+
+
 def parse(argv: list[str], device: str = "auto") -> tuple[Any, Any, Any]:
-    """The model, data and training arguments, from flags or from one JSON file that holds them."""
+    """The model, data and training arguments."""
     from transformers import HfArgumentParser
 
     from ..backends import select_backend
@@ -36,8 +53,6 @@ def parse(argv: list[str], device: str = "auto") -> tuple[Any, Any, Any]:
     parser.set_defaults(logging_steps=25)
     if {"-h", "--help"} & set(argv):
         add_bridge_flags(parser)  # Only to list them: they have been applied.
-    if len(argv) == 1 and argv[0].endswith(".json"):
-        argv = _flags_from_json(Path(argv[0]))
     if device != "auto":
         select_backend(device)
         argv = [*argv, *{"hpu": ["--use_habana"], "cpu": ["--use_cpu"], "cuda": ["--use_habana", "False"]}[device]]

@@ -1,11 +1,10 @@
 """What all commands share: one-line errors, both spellings of a flag, and the bridge's load-time settings."""
 
 import argparse
-import os
-import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..bridge_environment import export
 from ..errors import UsageError
 
 
@@ -39,7 +38,4 @@ def apply_bridge_flags(options: argparse.Namespace) -> None:
         if "," in str(folder):
             raise UsageError(f"The Gaudi bridge cannot use {folder}. Choose a --recipe_cache_dir without a comma.")
         variables["PT_HPU_RECIPE_CACHE_CONFIG"] = f"{folder},false,1024"
-    for name, value in variables.items():
-        if "habana_frameworks.torch" in sys.modules and os.environ.get(name) != value:
-            raise UsageError(f"The Gaudi bridge is already loaded. Set {name}={value} before starting Python.")
-        os.environ[name] = value
+    export(variables)

@@ -40,6 +40,7 @@ def _add_model_flags(parser: Parser) -> None:
         "dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="default: bfloat16 where it is native"
     )
     parser.flag("batch_size", type=int, metavar="N", help="clips per batch; default: what suits the device")
+    parser.flag("no_graphs", action="store_true", help="on a card, use neither HPU graphs nor torch.compile")
     parser.flag("audio_column_name", metavar="NAME", help="default: file_name, audio or path")
 
 
@@ -52,6 +53,7 @@ def _loader(options: argparse.Namespace) -> Callable[[], Any]:
         device=options.device,
         dtype=options.dtype,
         batch_size=options.batch_size,
+        graphs=not options.no_graphs,
     )
 
 

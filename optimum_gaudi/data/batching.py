@@ -84,7 +84,7 @@ def collate(rows: Sequence[Row]) -> dict[str, Tensor]:
     shape = rows[0].slot.shape
     values = np.zeros((shape.rows, shape.samples), np.float32)
     mask = np.zeros((shape.rows, shape.samples), bool)
-    labels = np.full((shape.rows, max(shape.label_length, 1)), LABEL_PADDING, np.int64)
+    labels = np.full((shape.rows, shape.label_length), LABEL_PADDING, np.int64)
     for index, row in enumerate(rows):
         values[index, : len(row.waveform)] = row.waveform
         mask[index, : len(row.waveform)] = True
@@ -94,6 +94,11 @@ def collate(rows: Sequence[Row]) -> dict[str, Tensor]:
     if rows[0].labels is not None:
         batch["labels"] = labels
     return {name: torch.from_numpy(array) for name, array in batch.items()}
+
+
+def filler_batch(shape: Shape) -> dict[str, Tensor]:
+    """A batch of `shape` with no clip in it, and with labels if the shape has room for any."""
+    return collate([Row(Slot(FILLER, shape), np.zeros(0, np.float32), [] if shape.label_length else None)] * shape.rows)
 
 
 class BucketLoader(DataLoader[Row]):

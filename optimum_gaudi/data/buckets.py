@@ -96,12 +96,12 @@ def plan_tight_batches(lengths: Sequence[int], max_rows: int, max_samples: float
     return BucketPlan(tuple(buckets), sum(lengths))
 
 
-def round_up_to_ladder(size: int, smallest: int) -> int:
-    """The next of `smallest` times 1, 1.25, 1.5, 1.75, 2, 2.5, 3, ...: few values, at most 25% too large."""
+def round_up_to_ladder(size: int, smallest: int, rungs: int = 4) -> int:
+    """The next of a few sizes: `rungs` even steps per doubling. With 4, `smallest` times 1, 1.25, ..., 2, 2.5, ..."""
     octave = smallest
     while 2 * octave < size:
         octave *= 2
-    rung = max(octave // 4, 1)
+    rung = max(octave // rungs, 1)
     return max(octave, -(-size // rung) * rung)
 
 

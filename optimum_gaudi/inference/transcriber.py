@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from ..adapter import ensure_adapted
 from ..backends import select_backend
+from ..backends.memory import explained_if_out_of_memory
 from ..checkpoints import Checkpoint
 from ..data.audio import ArrayClip, Clip
 from ..data.batching import FILLER, BucketLoader, BucketSampler, SpeechDataset
@@ -22,6 +23,7 @@ from ..errors import UsageError, some_of
 from ..log import logger
 from ..models.port import static_head
 from ..runner import Execution, StaticRunner
+from ..warm_up import warm_up
 
 MAX_CLIP_SECONDS = 300.0
 _STATIC_ROWS = 8
@@ -40,7 +42,9 @@ class Transcription:
 class Transcriber:
     """Transcribes files and arrays in batches. Each clip's text is what it would get alone."""
 
-    def __init__(self, model: Any, feature_extractor: Any, tokenizer: Any, *, batch_size: int | None = None) -> None:
+    def __init__(
+        self, model: Any, feature_extractor: Any, tokenizer: Any, *, batch_size: int | None = None, graphs: bool = True
+    ) -> None:
         """Use `model` on the device and in the dtype that it has. It is adapted in place."""
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"The batch size must be at least 1, not {batch_size}.")
@@ -50,7 +54,7 @@ class Transcriber:
         self.model, self.feature_extractor, self.tokenizer = model, feature_extractor, tokenizer
         self.batch_size = batch_size
         execution = replace(Execution.best_for(select_backend(model.device.type)), training_graphs=False)
-        self._runner = StaticRunner(static_head(model), execution)
+        self._runner = StaticRunner(static_head(model), execution if graphs else Execution())
         self._warm_shapes: set[Shape] = set()
         logger.info(self._runner.describe(with_loss=False))
 
@@ -62,6 +66,7 @@ class Transcriber:
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         batch_size: int | None = None,
+        graphs: bool = True,
         cache_dir: str | None = None,
         token: str | None = None,
         revision: str | None = None,
@@ -69,7 +74,8 @@ class Transcriber:
         """Load a checkpoint folder or Hub name.
 
         `device` is "auto", "hpu", "cuda" or "cpu". `dtype` is "float32", "bfloat16" or "auto", which is
-        bf16 where the hardware has it natively. By default the batch size suits the device.
+        bf16 where the hardware has it natively. By default the batch size suits the device. With
+        `graphs=False` a card neither captures graphs nor compiles.
         """
         kind = str(device).partition(":")[0]
         backend = select_backend(kind)
@@ -86,7 +92,7 @@ class Transcriber:
         if missing:
             raise UsageError(f"{name} lacks the weights {some_of(missing)}. Fine-tune it with optimum-gaudi finetune.")
         model = model.to(backend.device if kind == "auto" else device, getattr(torch, precision))
-        return cls(model, feature_extractor, tokenizer, batch_size=batch_size)
+        return cls(model, feature_extractor, tokenizer, batch_size=batch_size, graphs=graphs)
 
     def __call__(self, audio: Any, *, sampling_rate: int | None = None) -> Any:
         """The text of one clip, or a list of texts for a list of clips.
@@ -111,7 +117,7 @@ class Transcriber:
         started = time.perf_counter()
         with tqdm(total=len(clips), unit="clip", leave=False, disable=None if progress else True) as bar:
             for batch in BucketLoader(dataset, BucketSampler(plan)):
-                ids = self._predict(batch["input_values"], batch["attention_mask"])
+                ids = self._predict(batch)
                 frames = self._runner.model.count_frames(batch["attention_mask"].sum(-1).tolist())
                 for clip_index, row, count in zip(batch["clips"].tolist(), ids, frames, strict=True):
                     if clip_index != FILLER:
@@ -132,18 +138,15 @@ class Transcriber:
 
     def _warm_up(self, plan: BucketPlan) -> None:
         if self._runner.backend.needs_static_shapes:
-            for shape in plan.shapes:
-                if shape not in self._warm_shapes:
-                    size = (shape.rows, shape.samples)
-                    self._predict(torch.zeros(size), torch.ones(size, dtype=torch.bool))
-                    self._warm_shapes.add(shape)
+            warm_up(self._runner, set(plan.shapes) - self._warm_shapes, self._predict, training=False)
+            self._warm_shapes.update(plan.shapes)
 
     @torch.no_grad()
-    def _predict(self, input_values: Tensor, attention_mask: Tensor) -> Tensor:
+    def _predict(self, batch: Mapping[str, Tensor]) -> Tensor:
         """The likeliest token of each frame `[B, T]`, on the host."""
-        device = self.model.device
-        logits = self._runner(input_values=input_values.to(device), attention_mask=attention_mask.to(device)).logits
-        return logits.argmax(-1).cpu()
+        with explained_if_out_of_memory("Lower --batch_size, or cut the longest clips."):
+            inputs = {name: batch[name].to(self.model.device) for name in ("input_values", "attention_mask")}
+            return self._runner(**inputs).logits.argmax(-1).cpu()
 
     def _as_clip(self, item: Any, index: int, sampling_rate: int | None) -> Clip:
         if isinstance(item, str | os.PathLike):

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..backends import KernelOptions, backend_of, card_is_present
 from ..backends.options import environment_switch
@@ -36,9 +37,15 @@ def fused_sdpa_forward(
 
 
 def register_attention() -> None:
-    """Make transformers accept the name. Without the mask entry, 5.x would pass a stock model no mask."""
-    AttentionInterface.register(FUSED_SDPA, fused_sdpa_forward)
-    AttentionMaskInterface.register(FUSED_SDPA, sdpa_mask)
+    """Make transformers accept the name, unless optimum-habana has: its models keep its function."""
+    if FUSED_SDPA not in ALL_ATTENTION_FUNCTIONS:
+        AttentionInterface.register(FUSED_SDPA, fused_sdpa_forward)
+        AttentionMaskInterface.register(FUSED_SDPA, _mask_for_stock_models)
+
+
+def _mask_for_stock_models(*args: Any, **kwargs: Any) -> Tensor | None:
+    """Without a mask entry transformers passes no mask, which is what optimum-habana's function expects."""
+    return sdpa_mask(*args, **kwargs) if ALL_ATTENTION_FUNCTIONS[FUSED_SDPA] is fused_sdpa_forward else None
 
 
 def default_attention() -> str:

@@ -23,6 +23,8 @@ class StaticHead(Ported):
     """A model whose whole forward can be captured, with or without its loss."""
 
     output_class: Any
+    input_names: tuple[str, ...]
+    """The keywords that change what `forward` computes."""
 
     def loss_is_static(self) -> bool:
         """Whether the loss can be part of the graph on the model's device."""

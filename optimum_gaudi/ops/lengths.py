@@ -8,7 +8,7 @@ from torch import Tensor
 
 def mask_to_lengths(mask: Tensor) -> Tensor:
     """Real positions per row `[B]` of a right-padded `[B, T]` mask. Exact for any dtype, bf16 included."""
-    return (mask != 0).sum(-1, dtype=torch.int32)
+    return mask.bool().sum(-1, dtype=torch.int32)
 
 
 def lengths_to_mask(lengths: Tensor, size: int) -> Tensor:

@@ -1,29 +1,21 @@
 """GaudiTrainingArguments: optimum-habana's names, with defaults that come from detection."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
-from transformers import TrainingArguments
 
 from ..adapter import adapt_transformers_to_gaudi, transformers_is_adapted
 from ..backends import Backend, select_backend
+from ..backends.options import environment_switch
+from ..compat import STOCK_ARGUMENT_DEFAULTS
 from ..errors import UsageError
 from ..models.attention import FUSED_SDPA
-
-
-def option(default: Any, help: str, **metadata: Any) -> Any:
-    """A dataclass field that is also a documented command-line flag."""
-    return field(default=default, metadata={"help": help, **metadata})
-
-
-def switch(help: str) -> Any:
-    """A field that is None unless set, and whose flag alone means True."""
-    return option(None, help, nargs="?", const=True)
+from .fields import option, switch
+from .legacy_arguments import LegacyArguments
 
 
 @dataclass
-class GaudiTrainingArguments(TrainingArguments):
+class GaudiTrainingArguments(LegacyArguments):
     """transformers' TrainingArguments, plus the options for a Gaudi card. None means "detect"."""
 
     use_habana: bool | None = switch("Require a Gaudi card. By default one is used if it is there.")
@@ -43,15 +35,29 @@ class GaudiTrainingArguments(TrainingArguments):
         "FusedSDPA's low-precision softmax, in evaluation only. Default: FLASH_ATTENTION_FAST_SOFTMAX."
     )
     use_fused_ctc: bool = option(True, "Use the card's fused CTC kernel where there is one.")
+    use_fused_adam: bool | None = switch("Use the card's FusedAdamW. Default: the Gaudi config's, else unless --optim.")
+    use_fused_clip_norm: bool | None = switch("Use the card's FusedClipNorm. Default: the Gaudi config's, else yes.")
+    sdp_on_bf16: bool = option(False, "Let torch's unfused SDPA accumulate in bf16.")
+    pipelining_fwd_bwd: bool = option(False, "In lazy mode, launch the forward pass before building the backward.")
     num_buckets: int = option(8, "Most batch shapes that the recipes plan for training, and for evaluation.")
 
-    # Stock fields with another default, and one that transformers 5 dropped.
+    throughput_warmup_steps: int = option(0, "First steps, and evaluation batches, left out of the reported rates.")
+    adjust_throughput: bool = option(False, "Also leave logging, evaluation and saving out of the training rates.")
+    profiling_warmup_steps: int = option(0, "Training steps before the profiler starts.")
+    profiling_steps: int = option(0, "Training steps to trace into OUTPUT_DIR/hpu_profile/train.")
+    profiling_warmup_steps_eval: int = option(0, "Evaluation batches before the profiler starts.")
+    profiling_steps_eval: int = option(0, "Evaluation batches to trace into OUTPUT_DIR/hpu_profile/eval.")
+    profiling_record_shapes: bool = option(True, "Record the operators' input shapes in traces.")
+    profiling_with_stack: bool = option(False, "Record source locations in traces.")
+
+    # Stock fields with another default.
+    optim: str | None = option(None, "The optimizer. Default: FusedAdamW on a card, else transformers' AdamW.")
     bf16: bool | None = switch("Train under bf16 autocast. Default: where the device has bf16 natively.")
     torch_compile: bool | None = switch("Compile the model. Default: on a card in eager mode.")
     logging_nan_inf_filter: bool = option(False, "Hide non-finite losses in the log. Reads the device at every step.")
-    overwrite_output_dir: bool = option(False, "Replace a run that the output folder already holds.")
 
     def __post_init__(self) -> None:
+        self._settle_legacy_fields()
         backend = self._select_backend()
         if self.torch_compile_backend or self.torch_compile_mode:
             self.torch_compile = True
@@ -61,12 +67,30 @@ class GaudiTrainingArguments(TrainingArguments):
         self.use_cpu = backend.device.type == "cpu"
         if self.bf16 is None:
             self.bf16 = backend.has_native_bf16() and not self.fp16
+        self.optim_is_default = self.optim is None
+        if self.optim is None:
+            # The card lists no kernel for torch's fused AdamW, which is transformers' default.
+            self.optim = "adamw_torch" if self.use_habana else STOCK_ARGUMENT_DEFAULTS["optim"]
+        if self.sdp_on_bf16:
+            torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # Despite its home, for every device.
         if self.use_habana:
-            if self.optim == "adamw_torch_fused":  # type: ignore[has-type]
-                self.optim = "adamw_torch"  # The card has no kernel for torch's fused one.
-            if not transformers_is_adapted():
-                adapt_transformers_to_gaudi()
+            self._prepare_for_card()
         super().__post_init__()
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP or DeepSpeed owns the weights, by flag or through `accelerate launch`."""
+        launched = (environment_switch(name) for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"))
+        return bool(self.fsdp or self.deepspeed or any(launched))
+
+    def _prepare_for_card(self) -> None:
+        for name in ("fp16", "fp16_full_eval", "tf32"):
+            if getattr(self, name):
+                raise UsageError(f"--{name} cannot be used on a Gaudi card, whose fused kernels lack it. Use --bf16.")
+        # Gather predictions on the host: joining them on the card would compile a new shape for every batch.
+        self.eval_accumulation_steps: int = self.eval_accumulation_steps or 1
+        if not transformers_is_adapted():
+            adapt_transformers_to_gaudi()
 
     def _select_backend(self) -> Backend:
         if self.use_habana and self.use_cpu:
@@ -102,6 +126,15 @@ class GaudiTrainingArguments(TrainingArguments):
         for name in ("num_buckets", "max_hpu_graphs", "per_device_train_batch_size", "per_device_eval_batch_size"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UsageError(f"--{name} is {value}. Set it to 1 or more.")
+        for name in (
+            "throughput_warmup_steps",
+            "profiling_warmup_steps",
+            "profiling_steps",
+            "profiling_warmup_steps_eval",
+            "profiling_steps_eval",
+        ):
+            if getattr(self, name) < 0:
+                raise UsageError(f"--{name} is {getattr(self, name)}. Set it to 0 or more.")
         if self.attn_implementation not in (None, "eager", "sdpa", FUSED_SDPA):
             raise UsageError(
                 f"Unknown --attn_implementation {self.attn_implementation!r}. Choose {FUSED_SDPA}, sdpa or eager."

@@ -1,12 +1,13 @@
-"""GaudiConfig and its file, gaudi_config.json."""
+"""GaudiConfig and its file, gaudi_config.json. Imports no torch: its op lists must be declared before that."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
+from huggingface_hub import hf_hub_download
 
+from ..bridge_environment import export_autocast_lists
 from ..errors import UsageError, first_line
 
 GAUDI_CONFIG_NAME = "gaudi_config.json"
@@ -53,16 +54,23 @@ class GaudiConfig:
     ) -> "GaudiConfig":
         """Read a JSON file, a folder that holds gaudi_config.json, or a repository on the Hugging Face Hub."""
         name = os.fspath(pretrained_model_name_or_path)
-        hub = {"cache_dir": cache_dir, "revision": revision, "token": token, "local_files_only": local_files_only}
+        file = Path(name, GAUDI_CONFIG_NAME) if os.path.isdir(name) else Path(name)
         try:
-            file = name if os.path.isfile(name) else cached_file(name, GAUDI_CONFIG_NAME, **hub)
-            values = dict(json.loads(Path(file).read_text(encoding="utf-8-sig")))
-        except (OSError, ValueError, TypeError) as error:
+            if not os.path.exists(name):
+                hub: dict[str, Any] = {"cache_dir": cache_dir, "revision": revision, "token": token}
+                file = Path(hf_hub_download(name, GAUDI_CONFIG_NAME, local_files_only=local_files_only, **hub))
+            values = dict(json.loads(file.read_text(encoding="utf-8-sig")))
+        except Exception as error:  # The Hub client's errors have no common type.
             raise UsageError(
                 f"Cannot load the Gaudi config {name} ({first_line(error)}). "
                 f"Give a {GAUDI_CONFIG_NAME}, its folder or its Hub name, or drop --gaudi_config_name."
             ) from error
         return cls(**values | overrides)
+
+    def declare_autocast_bf16_fp32_ops(self) -> None:
+        """Make the two op lists the card's autocast lists, if both are set. Call it before importing torch."""
+        if self.autocast_bf16_ops is not None and self.autocast_fp32_ops is not None:
+            export_autocast_lists(self.autocast_bf16_ops, self.autocast_fp32_ops)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         Path(save_directory).mkdir(parents=True, exist_ok=True)

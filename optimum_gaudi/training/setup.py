@@ -5,12 +5,21 @@ from typing import Any
 
 from ..adapter import ensure_adapted
 from ..backends import Backend
-from ..compat import drop_hub_kernels
+from ..compat import drop_hub_kernels, switch_on_bf16
 from ..errors import UsageError
 from ..models.attention import register_attention
 from ..models.port import ported_modules, static_head
-from ..runner import DEFAULT_MAX_GRAPHS, Execution
+from ..runner import Execution
 from .arguments import GaudiTrainingArguments
+from .config import GaudiConfig
+
+
+def apply_gaudi_config(config: GaudiConfig, args: GaudiTrainingArguments, backend: Backend) -> None:
+    if config.use_torch_autocast:
+        switch_on_bf16(args)
+    if args.use_habana and args.bf16:
+        config.declare_autocast_bf16_fp32_ops()
+    backend.set_dynamic_shapes(config.use_dynamic_shapes)
 
 
 def configure_kernels(model: Any, args: GaudiTrainingArguments) -> None:
@@ -30,7 +39,9 @@ def configure_kernels(model: Any, args: GaudiTrainingArguments) -> None:
         module.kernel_options = replace(module.kernel_options, **{k: v for k, v in chosen.items() if v is not None})
 
 
-def choose_execution(model: Any, args: GaudiTrainingArguments, backend: Backend) -> tuple[Execution, list[str]]:
+def choose_execution(
+    model: Any, args: GaudiTrainingArguments, backend: Backend, graph_budget: int
+) -> tuple[Execution, list[str]]:
     """What `args` ask for, else the device's best that `model` allows; and why any of that best was given up."""
     best, notes = Execution.best_for(backend), []
 
@@ -43,20 +54,35 @@ def choose_execution(model: Any, args: GaudiTrainingArguments, backend: Backend)
         return not obstacle and (default if asked is None else bool(asked))
 
     not_static = None if static_head(model) else f"{type(model).__name__} has no static port to capture"
-    sharded = "FSDP and DeepSpeed move weights between steps" if args.fsdp or args.deepspeed else None
+    sharded = "FSDP and DeepSpeed move weights between steps" if args.is_sharded else None
     checkpointed = None
     if args.gradient_checkpointing or any(getattr(m, "gradient_checkpointing", False) for m in model.modules()):
         checkpointed = "gradient checkpointing restores the random state from Python, which a replay does not run"
 
+    left_to_transformers = args.torch_compile and (not_static or sharded)
     execution = Execution(
         training_graphs=decide(
             "use_hpu_graphs_for_training", best.training_graphs, not_static or sharded or checkpointed
         ),
         inference_graphs=decide("use_hpu_graphs_for_inference", best.inference_graphs, not_static or sharded),
-        # Anywhere else, --torch_compile is left to transformers.
-        compiled=best.compiled and not not_static and not sharded and args.torch_compile is not False,
+        compiled=best.compiled and not left_to_transformers and decide("torch_compile", True, not_static or sharded),
         bf16_autocast=bool(args.bf16),
-        max_graphs=args.max_hpu_graphs or max(DEFAULT_MAX_GRAPHS, args.num_buckets),
+        max_graphs=args.max_hpu_graphs or graph_budget,
         free_intermediates=args.disable_tensor_cache_hpu_graphs,
     )
     return execution, notes
+
+
+def memory_remedy(backend: Backend, training: bool) -> str:
+    """The flags that make a phase need less memory."""
+    if training:
+        remedy = (
+            "Lower --per_device_train_batch_size (and raise --gradient_accumulation_steps) or "
+            "--max_duration_in_seconds, or add --gradient_checkpointing"
+        )
+        remedy += " or --flash_attention_recompute" * backend.needs_static_shapes
+    else:
+        remedy = "Lower --per_device_eval_batch_size" + ", or add --disable_tensor_cache_hpu_graphs" * backend.lazy
+    phase = "training" if training else "inference"
+    graphs = f". Each graph keeps its activations: lower --num_buckets, or set --use_hpu_graphs_for_{phase} False"
+    return f"{remedy}{graphs * backend.lazy}."

@@ -9,14 +9,18 @@ from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
-from ..backends import Backend, select_backend
+from ..backends import select_backend
+from ..backends.memory import explained_if_out_of_memory
 from ..errors import UsageError
 from ..log import logger
 from ..models.port import static_head
-from ..runner import StaticRunner
+from ..runner import DEFAULT_MAX_GRAPHS, StaticRunner
 from .arguments import GaudiTrainingArguments
+from .callbacks import DeviceCallback, ProfilerCallback, ThroughputCallback
 from .config import GaudiConfig
-from .setup import choose_execution, configure_kernels
+from .optimizer import FusedUpdate
+from .padding import BatchPadder, cut_logits
+from .setup import apply_gaudi_config, choose_execution, configure_kernels, memory_remedy
 
 
 class GaudiTrainer(Trainer):
@@ -47,15 +51,22 @@ class GaudiTrainer(Trainer):
             )
         if gaudi_config is None and args.gaudi_config_name is not None:
             gaudi_config = GaudiConfig.from_pretrained(args.gaudi_config_name)
-        self.gaudi_config = copy.deepcopy(gaudi_config) or GaudiConfig()
-        if self.gaudi_config.use_torch_autocast:
-            args.bf16, args.mixed_precision = True, "bf16"
-        self._backend = select_backend(args.device.type)
-        self._runner: StaticRunner | None = None
-        self._runner_model: nn.Module | None = None
+        self._backend = backend = select_backend(args.device.type)
+        self._update = update = FusedUpdate(backend, args, gaudi_config)
+        self.gaudi_config = copy.deepcopy(gaudi_config) or GaudiConfig(
+            use_fused_adam=bool(update.adamw), use_fused_clip_norm=bool(update.clip_norm)
+        )
+        if gaudi_config is not None:
+            apply_gaudi_config(gaudi_config, args, backend)
         if model is not None:
             configure_kernels(model, args)
 
+        self._runner: StaticRunner | None = None
+        self._runner_model: nn.Module | None = None
+        self._padders: dict[bool, BatchPadder] = {}
+        self._warnings: set[str] = set()
+        self._throughput = ThroughputCallback(backend, args.throughput_warmup_steps, args.adjust_throughput)
+        self._profiler = ProfilerCallback(backend, args)
         super().__init__(
             model=model,
             args=args,
@@ -66,81 +77,160 @@ class GaudiTrainer(Trainer):
             model_init=model_init,
             compute_loss_func=compute_loss_func,
             compute_metrics=compute_metrics,
-            callbacks=[_MarkOptimizerStep(self._backend), *(callbacks or [])],
+            callbacks=[DeviceCallback(backend, self._warm_up), self._throughput, self._profiler, *(callbacks or [])],
             optimizers=optimizers,
             optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
         # Refuses a contradiction now, not at the first step.
-        if choose_execution(self.model, args, self._backend)[0].compiled:
+        if choose_execution(self.model, args, backend, self._graph_budget())[0].compiled:
             self.accelerator.state.dynamo_plugin.backend = DynamoBackend.NO  # The runner compiles, once.
+        if update.clip_norm:
+            self.accelerator.clip_grad_norm_ = update.clipping(self.accelerator.clip_grad_norm_)
+
+    # Set-up
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         model = super().call_model_init(trial)
         configure_kernels(model, self.args)
         return model
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is not None or self.optimizer_cls_and_kwargs is not None or self._update.adamw is None:
+            return super().create_optimizer(*args, **kwargs)
+        settings = self.args
+        betas = (settings.adam_beta1, settings.adam_beta2)
+        options = {"lr": settings.learning_rate, "betas": betas, "eps": settings.adam_epsilon}
+        with _set(self, "optimizer_cls_and_kwargs", (self._update.adamw, options)):
+            optimizer = super().create_optimizer(*args, **kwargs)
+        # An empty group is reported to crash FusedAdamW.
+        optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
+        return optimizer
+
+    # Batches stay on the host until their step has checked and padded them.
+
     def get_train_dataloader(self) -> Any:
-        with self._batches_stay_on_host():
+        with _set(self.accelerator, "device_placement", False):
             return super().get_train_dataloader()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        with self._batches_stay_on_host():
+        with _set(self.accelerator, "device_placement", False):
             return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        with self._batches_stay_on_host():
+        with _set(self.accelerator, "device_placement", False):
             return super().get_test_dataloader(test_dataset)
 
+    # Steps
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with explained_if_out_of_memory(memory_remedy(self._backend, training=True)):
+            return super().train(*args, **kwargs)
+
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        with self._step(inputs):
-            return super().training_step(model, inputs, num_items_in_batch)
+        with self._on_device():
+            return super().training_step(model, self._checked_and_padded(inputs, training=True), num_items_in_batch)
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Any, Any, Any]:
-        with self._step(inputs):
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        self._profiler.before_prediction_step()
+        return self._predict(model, inputs, prediction_loss_only, ignore_keys)
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().compute_loss(*args, **kwargs)
+        if self.args.pipelining_fwd_bwd:
+            self._backend.mark_step()
+        return result
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self._throughput.correct(logs)
+        logs.update(self._backend.counters())
+        super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self.args.should_save:
             self.gaudi_config.save_pretrained(output_dir or self.args.output_dir)
         super().save_model(output_dir, _internal_call)
 
+    def _predict(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None
+    ) -> tuple[Any, Any, Any]:
+        with explained_if_out_of_memory(memory_remedy(self._backend, training=False)), self._on_device():
+            padded = self._checked_and_padded(inputs, training=False)
+            loss, logits, labels = super().prediction_step(model, padded, prediction_loss_only, ignore_keys)
+        if padded is not inputs and logits is not None:
+            rows, samples = inputs["input_values"].shape
+            (frames,) = self._runner.model.count_frames([samples])  # type: ignore[union-attr]
+            logits = cut_logits(logits, rows, max(frames, 1))
+            labels = None if labels is None else inputs["labels"].to(labels.device)
+        return loss, logits, labels
+
+    def _warm_up(self) -> None:
+        """Meet the run's shapes in advance. A caller's own loader has no plan, so its shapes come as they come."""
+
+    def _graph_budget(self) -> int:
+        return DEFAULT_MAX_GRAPHS
+
     @contextmanager
-    def _step(self, inputs: Mapping[str, Any]) -> Iterator[None]:
+    def _on_device(self) -> Iterator[None]:
         runner = self._current_runner()
-        if runner is not None:
-            runner.model.check_batch(inputs)
-        with runner.installed() if runner and runner.execution.is_static else nullcontext():
+        with runner.installed() if runner and self._backend.needs_static_shapes else nullcontext():
             yield
         self._backend.mark_step()
 
     def _current_runner(self) -> StaticRunner | None:
         """Built at the first step, when the model has reached its device; None for a model with no static port."""
         if self._runner_model is not self.model:
-            execution, notes = choose_execution(self.model, self.args, self._backend)
+            execution, notes = choose_execution(self.model, self.args, self._backend, self._graph_budget())
             head = static_head(self.model)
             self._runner_model, self._runner = self.model, StaticRunner(head, execution) if head else None
-            description = self._runner.describe(with_loss=True) if self._runner else f"Running on {self._backend.name}"
-            logger.info(description)
+            line = self._runner.describe(with_loss=True) if self._runner else f"Running on {self._backend.name}"
+            logger.info(line if self.optimizer is None else f"{line}; {self._update.describe(self.optimizer)}")
             for note in notes:
                 logger.warning(note)
         return self._runner
 
-    @contextmanager
-    def _batches_stay_on_host(self) -> Iterator[None]:
-        """Loaders prepared inside leave the move to the step, which first checks the batch."""
-        placement, self.accelerator.device_placement = self.accelerator.device_placement, False
-        try:
-            yield
-        finally:
-            self.accelerator.device_placement = placement
+    def _checked_and_padded(self, inputs: dict[str, Any], training: bool) -> dict[str, Any]:
+        if self._runner is None:
+            return inputs
+        head = self._runner.model
+        head.check_batch(inputs)
+        if inputs.get("attention_mask") is None and head.exact_padding:
+            self._warn_once(
+                "A batch has no attention_mask, so any padding in it counts as audio and changes the results. "
+                "Pass return_attention_mask=True where the collator pads."
+            )
+        if not self._backend.needs_static_shapes or not self._pads_batches(inputs):
+            return inputs
+        rows = self._train_batch_size if training else self.args.eval_batch_size
+        return self._padders.setdefault(training, BatchPadder(rows, widen_audio=head.exact_padding))(inputs)
+
+    def _pads_batches(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether padding is invisible: it is not to a loss of the caller's own, or in outputs other than logits."""
+        config = self._runner.model.config  # type: ignore[union-attr]
+        visible_to = [name for name in ("mask_time_indices",) if inputs.get(name) is not None]
+        visible_to += [k for k in ("output_hidden_states", "output_attentions") if inputs.get(k, getattr(config, k))]
+        if self.compute_loss_func or self.label_smoother or type(self).compute_loss is not GaudiTrainer.compute_loss:
+            visible_to.append("a custom loss")
+        if visible_to:
+            self._warn_once(
+                f"Batches are not padded to fixed shapes, as that would show in {visible_to[0]}. "
+                "Each new shape is compiled: have the collator pad to a few lengths."
+            )
+        return not visible_to
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning(message)
 
 
-class _MarkOptimizerStep(TrainerCallback):
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.backend.mark_step()
+@contextmanager
+def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
+    previous = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, previous)

@@ -1,5 +1,6 @@
 """Kernels and graph capture on a Gaudi card."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -7,10 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...errors import UsageError
 from ..base import Backend
 from ..options import KernelOptions
 from ..torch_ctc import torch_ctc_loss
-from .bridge import bridge, find_kernel
+from .bridge import bridge, bridge_versions, find_kernel
+
+# Under optimum-habana's names.
+_MEMORY_COUNTERS = {
+    "memory_allocated (GB)": "InUse",
+    "max_memory_allocated (GB)": "MaxInUse",
+    "total_memory_available (GB)": "Limit",
+}
 
 
 class HpuBackend(Backend):
@@ -19,6 +28,8 @@ class HpuBackend(Backend):
 
     def __init__(self, device_type: str) -> None:
         super().__init__(device_type)
+        if os.environ.get("QUANT_CONFIG"):
+            raise UsageError("QUANT_CONFIG asks for FP8, which is not supported. Unset it to run in bf16.")
         self._hpu = bridge("hpu")
         self._core = bridge("core")
         self.lazy = bool(bridge("utils.internal").is_lazy())
@@ -97,6 +108,24 @@ class HpuBackend(Backend):
             return "fused"
         return f"torch, on the host ({self._why_no_kernel if options.fused_ctc else 'fused kernel switched off'})"
 
+    def fused_adamw(self) -> Any | None:
+        return find_kernel("optimizers", "FusedAdamW")
+
+    def fused_clip_norm(self) -> Any | None:
+        return find_kernel("normalization", "FusedClipNorm")
+
+    def set_dynamic_shapes(self, enabled: bool) -> None:
+        if self.lazy:
+            (self._hpu.enable_dynamic_shape if enabled else self._hpu.disable_dynamic_shape)()
+
+    def random_state(self) -> Tensor:
+        self.mark_step()  # Queued operations have yet to draw.
+        return self._hpu.get_rng_state()
+
+    def set_random_state(self, state: Tensor) -> None:
+        self.mark_step()
+        self._hpu.set_rng_state(state)
+
     def mark_step(self) -> None:
         if self.lazy:  # In eager mode the call only logs a warning.
             self._core.mark_step()
@@ -121,3 +150,18 @@ class HpuBackend(Backend):
 
     def inference_graphs(self, module: nn.Module, max_graphs: int, free_intermediates: bool) -> Callable[..., Any]:
         return self._hpu.wrap_in_hpu_graph(module, disable_tensor_cache=free_intermediates, max_graphs=max_graphs)
+
+    def counters(self) -> dict[str, float]:
+        memory, metric = self._hpu.memory_stats(), bridge("hpu.metrics").metric_global
+        counters = {name: round(memory[key] / 2**30, 2) for name, key in _MEMORY_COUNTERS.items()}
+        for name, key in (("graph_compilations", "graph_compilation"), ("cpu_fallbacks", "cpu_fallback")):
+            if (found := metric(key)) is not None:
+                counters[name] = dict(found.stats())["TotalNumber"]
+        return counters
+
+    def describe_memory(self) -> str:
+        memory = self._hpu.memory_stats()
+        return "{:.2f} GB in use, peak {:.2f} of {:.0f}".format(*(memory[k] / 2**30 for k in _MEMORY_COUNTERS.values()))
+
+    def versions(self) -> dict[str, str]:
+        return bridge_versions()

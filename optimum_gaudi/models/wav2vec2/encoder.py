@@ -72,6 +72,13 @@ class Wav2Vec2EncoderStableLayerNorm(_Encoder, stock.Wav2Vec2EncoderStableLayerN
     norm_comes_last = True
 
 
+class Wav2Vec2AdapterLayer(Ported, stock.Wav2Vec2AdapterLayer):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        """A gated convolution of `[B, C, T]`, spelled out because Gaudi lists `glu` for fp32 only."""
+        values, gates = self.conv(hidden_states).chunk(2, dim=1)
+        return values * gates.sigmoid()
+
+
 class Wav2Vec2Adapter(Ported, stock.Wav2Vec2Adapter):
     def forward(self, hidden_states: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Downsample `[B, T, C]`. No layer is ever dropped here: in stock that changes the number of frames."""

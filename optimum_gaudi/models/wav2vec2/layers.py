@@ -5,6 +5,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
 
+from ..attention import FUSED_SDPA, fused_sdpa_forward
 from ..port import Ported
 
 
@@ -26,7 +27,8 @@ class Wav2Vec2Attention(Ported, stock.Wav2Vec2Attention):
             if attention_mask is not None:
                 attention_mask = torch.where(attention_mask, query.new_zeros(()), torch.finfo(query.dtype).min)
         else:
-            attend = ALL_ATTENTION_FUNCTIONS[implementation]
+            # Not through the registry: optimum-habana may hold the same name there.
+            attend = fused_sdpa_forward if implementation == FUSED_SDPA else ALL_ATTENTION_FUNCTIONS[implementation]
         dropout = self.dropout if self.training else 0.0
         context, weights = attend(self, query, key, value, attention_mask, dropout=dropout, scaling=self.scaling)
         return self.out_proj(context.flatten(2)), weights if output_attentions else None

@@ -94,6 +94,14 @@ class Wav2Vec2ForCTC(_Model, StaticHead, stock.Wav2Vec2ForCTC):
     # `**kwargs` alone would make Trainer assume that the loss is already scaled for accumulation.
     accepts_loss_kwargs = False
     output_class = CausalLMOutput
+    input_names = (
+        "input_values",
+        "attention_mask",
+        "labels",
+        "mask_time_indices",
+        "output_attentions",
+        "output_hidden_states",
+    )
 
     def forward(
         self,
@@ -161,6 +169,7 @@ PORT = Port(
             encoder.Wav2Vec2Encoder,
             encoder.Wav2Vec2EncoderStableLayerNorm,
             encoder.Wav2Vec2Adapter,
+            encoder.Wav2Vec2AdapterLayer,
             layers.Wav2Vec2EncoderLayer,
             layers.Wav2Vec2EncoderLayerStableLayerNorm,
             layers.Wav2Vec2Attention,

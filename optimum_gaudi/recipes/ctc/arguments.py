@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import UsageError
-from ...training.arguments import option, switch
+from ...training.fields import option, switch
 
 _PROBABILITIES = (
     "attention_dropout",

@@ -13,7 +13,7 @@ from ...data.vocabulary import LabelEncoder
 from ...inference.scoring import error_rates
 from ...log import logger
 from ...training.arguments import GaudiTrainingArguments
-from ...training.ctc import BucketedCTCTrainer, plan_dataset, token_ids_by_clip
+from ...training.ctc import BucketedCTCTrainer, bucket_budget, plan_dataset, token_ids_by_clip
 from ..output_folder import check_output_folder, forget_earlier_run
 from .arguments import DataArguments, ModelArguments
 from .clips import select_clips, trainable_subset
@@ -86,7 +86,7 @@ def _scorer(references: Sequence[str], encoder: LabelEncoder) -> Callable[[EvalP
 
 
 def _log_plan(phase: str, dataset: SpeechDataset, rows: int, args: GaudiTrainingArguments) -> None:
-    plan = plan_dataset(dataset, rows, args.num_buckets, args.world_size)
+    plan = plan_dataset(dataset, rows, bucket_budget(args), args.world_size)
     widths = ", ".join(f"{shape.samples / dataset.sampling_rate:.1f}" for shape in reversed(plan.shapes))
     minutes = plan.real_samples / dataset.sampling_rate / 60
     logger.info(

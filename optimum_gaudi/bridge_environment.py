@@ -1,0 +1,43 @@
+"""Variables that the Gaudi bridge reads once, as it loads. In eager mode `import torch` loads it, so no torch here."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .errors import UsageError
+
+
+def bridge_is_loaded() -> bool:
+    return "habana_frameworks.torch" in sys.modules
+
+
+def export(variables: Mapping[str, str]) -> None:
+    """Set `variables`, or refuse if the bridge has already loaded with other values."""
+    if bridge_is_loaded() and any(os.environ.get(name) != value for name, value in variables.items()):
+        settings = " ".join(f"{name}={value}" for name, value in variables.items())
+        raise UsageError(f"The Gaudi bridge is already loaded and reads these only once. Start Python with {settings}")
+    os.environ.update(variables)
+
+
+def export_autocast_lists(bf16_ops: Sequence[str], fp32_ops: Sequence[str]) -> None:
+    """Replace the bridge's built-in autocast lists, unless the environment already names files with these ops."""
+    lists = {"PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST": bf16_ops, "PT_HPU_AUTOCAST_FP32_OPS_LIST": fp32_ops}
+    export({name: _file_of(ops) for name, ops in lists.items() if _ops_in(os.environ.get(name)) != set(ops)})
+
+
+def _ops_in(path: str | None) -> set[str] | None:
+    return set(Path(path).read_text().split()) if path and Path(path).is_file() else None
+
+
+def _file_of(ops: Sequence[str]) -> str:
+    """A lasting file named after its content, so that the remedy in an error still works in the next process."""
+    content = "".join(f"{op}\n" for op in ops)
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "optimum_gaudi")
+    path = folder / f"autocast-{hashlib.sha256(content.encode()).hexdigest()[:12]}.txt"
+    folder.mkdir(parents=True, exist_ok=True)
+    # Another rank may be reading it.
+    unfinished = path.with_suffix(f".{os.getpid()}")
+    unfinished.write_text(content)
+    return str(unfinished.replace(path))
