@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test test-slow lint format
+.PHONY: install demo test test-slow test-matrix test-hpu recipe-hpu lint format
 
 install: $(READY)
 
@@ -26,6 +26,34 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow
+
+# Each release is installed into a folder of its own, which goes in front of the environment's packages.
+RELEASES ?= 4.55.4 4.57.6 5.0.0 newest
+MATRIX_TESTS := tests/models tests/test_adapter.py tests/training tests/cli/test_finetune.py \
+	'tests/simulator/test_simulated_card.py::test_gaudi_2[lazy]'
+
+test-matrix: $(addprefix test-transformers-,$(RELEASES))
+
+test-transformers-%: $(READY)
+	rm -rf $(VENV)/matrix/$*
+	$(BIN)/python -m pip install --quiet --target $(VENV)/matrix/$* \
+		$(if $(filter newest,$*),'transformers<6',transformers==$*) "numpy==$$($(BIN)/python -c 'import numpy; print(numpy.__version__)')"
+	$(if $(filter 4.55.%,$*),$(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/matrix/$* --upgrade \
+		accelerate==1.10.1 optimum-habana==1.21.2)
+	PYTHONPATH=$(abspath $(VENV))/matrix/$* $(BIN)/python -m pytest $(MATRIX_TESTS)
+
+# The bridge's mode is fixed for a process, so the device tests run once in each.
+HPU_MODES ?= lazy eager
+
+test-hpu: $(READY)
+	status=0; for mode in $(HPU_MODES); do \
+		PT_HPU_LAZY_MODE=$$([ $$mode = lazy ] && echo 1 || echo 0) $(BIN)/python -m pytest -rfEsxX tests/hardware || status=1; \
+	done; exit $$status
+
+recipe-hpu: $(READY)
+	$(if $(LIBRISPEECH),,$(error Name the corpus: make recipe-hpu LIBRISPEECH=/path/to/LibriSpeech))
+	$(BIN)/python benchmarks/librispeech_recipe.py $(LIBRISPEECH) runs/librispeech-$(firstword $(HPU_MODES)) \
+		--hpu_mode $(firstword $(HPU_MODES)) $(FLAGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -99,6 +99,21 @@ def clips_of(batch):
         yield {"input_values": values[mask.bool()][None], "labels": labels[labels >= 0][None]}
 
 
+def examples(lengths):
+    """A dataset of a caller's own: one dict per clip, unpadded."""
+    return [{name: tensor[0] for name, tensor in clip.items()} for clip in clips_of(random_batch(lengths))]
+
+
+def pad_examples(rows):
+    """A collator of a caller's own, which pads to the longest clip."""
+    values, labels = ([row[name] for row in rows] for name in ("input_values", "labels"))
+    return {
+        "input_values": pad_sequence(values, batch_first=True),
+        "attention_mask": pad_sequence([torch.ones_like(clip).long() for clip in values], batch_first=True),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=-100),
+    }
+
+
 def gradients(model):
     return {name: p.grad.detach().cpu().clone() for name, p in model.named_parameters() if p.grad is not None}
 

@@ -5,6 +5,8 @@ from optimum_gaudi.runner import Execution, StaticRunner
 
 from ..helpers import assert_close, clips_of, gradients, model_pair, random_batch
 
+UNGRAPHED = {"use_hpu_graphs_for_training": False, "use_hpu_graphs_for_inference": False, "torch_compile": False}
+
 
 def on_card(batch):
     return {name: tensor.to("hpu") for name, tensor in batch.items()}

@@ -5,13 +5,30 @@ from transformers import Wav2Vec2ForCTC
 from optimum_gaudi import Transcriber, adapt_model, adapt_transformers_to_gaudi
 from optimum_gaudi.ops import compute_mask_indices, ctc_loss
 
-from ..helpers import ARCHITECTURES, assert_close, model_pair, random_batch, read_all, stock_transcripts
+from ..helpers import (
+    ARCHITECTURES,
+    RANDOMNESS,
+    assert_close,
+    gradients,
+    model_pair,
+    random_batch,
+    read_all,
+    stock_transcripts,
+)
 from .helpers import assert_replays_equal_stock, best_runner, on_card
 
 
 @pytest.mark.parametrize("name", ["group-post", "layer-stable"])
-def test_replays_give_stocks_loss_and_gradients_for_new_lengths(name):
+def test_replays_give_stocks_loss_and_accumulated_gradients_for_new_lengths(name):
     assert_replays_equal_stock(**ARCHITECTURES[name])
+
+
+def test_the_convolutional_adapter_runs_under_autocast():
+    stock, ours = model_pair(add_adapter=True, num_adapter_layers=1)
+    batch = random_batch([8000])
+    loss = best_runner(ours.train(), bf16_autocast=True, compiled=False)(**on_card(batch)).loss
+    loss.backward()
+    assert_close(loss.cpu(), stock(**batch).loss, 0.05)
 
 
 def test_replays_draw_fresh_masks_and_drop_other_layers():
@@ -21,6 +38,16 @@ def test_replays_draw_fresh_masks_and_drop_other_layers():
     states = [[state.detach().cpu() for state in replay] for replay in states]
     assert len({replay[0].sum().item() for replay in states}) == 16
     assert len({(torch.equal(*replay[:2]), torch.equal(*replay[1:])) for replay in states}) > 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_without_graphs_recomputes_the_same_dropout(reentrant):
+    plain, checkpointed = (model_pair(**RANDOMNESS)[1].train().to("hpu") for _ in range(2))
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for model in (plain, checkpointed):
+        torch.manual_seed(1)
+        model(**on_card(random_batch([6000, 4000]))).loss.backward()
+    assert_close(gradients(checkpointed), gradients(plain))
 
 
 def test_the_public_ops_run_on_the_card():
@@ -47,8 +74,9 @@ def test_a_loaded_model_can_be_put_in_training_mode_on_the_card(checkpoint, adap
     assert model.to("hpu").train().config._attn_implementation == "gaudi_fused_sdpa"
 
 
-def test_transcripts_equal_stocks(checkpoint, corpus):
+@pytest.mark.parametrize("graphs", [True, False])
+def test_transcripts_equal_stocks(checkpoint, corpus, graphs):
     paths = sorted(corpus.glob("*.wav"))
-    transcribe = Transcriber.from_pretrained(checkpoint, dtype="float32")
+    transcribe = Transcriber.from_pretrained(checkpoint, dtype="float32", graphs=graphs)
     assert transcribe.model.device.type == "hpu"
     assert transcribe(paths) == stock_transcripts(checkpoint, read_all(paths))

@@ -3,17 +3,23 @@
 import json
 
 import pytest
+import soundfile
+from transformers import Wav2Vec2Model
 
-from ..helpers import RANDOMNESS, finetune_command, read_all, stock_transcripts
+from optimum_gaudi import GaudiConfig
+
+from ..helpers import RANDOMNESS, finetune_command, read_all, stock_model, stock_transcripts, tones, write_checkpoint
 from . import run_on_card
 
+ALL_KERNELS = "FusedSDPA,CTCLoss,FusedAdamW,FusedClipNorm"
 COMMAND = ("-m", "optimum_gaudi")
 
 
 def run_tests(*selection, **card):
-    result = run_on_card("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection, **card)
+    result = run_on_card("-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider", *selection, **card)
     assert " passed" in result.stdout
     assert "needs a Gaudi card" not in result.stdout
+    print(result.stdout)
 
 
 @pytest.mark.parametrize("mode", ["lazy", "eager"])
@@ -22,15 +28,22 @@ def test_gaudi_2(mode):
 
 
 @pytest.mark.parametrize(
-    "card",
+    ("mode", "lack"),
     [
-        {"mode": "lazy", "SIMULATED_GAUDI": "GAUDI"},
-        {"mode": "eager", "SIMULATED_GAUDI_MISSING": "FusedSDPA,CTCLoss"},
+        ("lazy", {"SIMULATED_GAUDI": "GAUDI"}),
+        ("eager", {"SIMULATED_GAUDI_MISSING": ALL_KERNELS}),
+        pytest.param("eager", {"SIMULATED_GAUDI": "GAUDI"}, marks=pytest.mark.slow),
+        pytest.param("lazy", {"SIMULATED_GAUDI_MISSING": ALL_KERNELS}, marks=pytest.mark.slow),
     ],
-    ids=["first generation", "missing kernels"],
+    ids=str,
 )
-def test_cards_without_fused_kernels(card):
-    run_tests("tests/simulator/on_card/test_without_kernels.py", **card)
+def test_cards_without_fused_kernels(mode, lack):
+    run_tests("tests/simulator/on_card/test_without_kernels.py", mode=mode, **lack)
+
+
+@pytest.mark.slow
+def test_gaudi_3():
+    run_tests("tests/hardware", mode="lazy", SIMULATED_GAUDI="GAUDI3")
 
 
 @pytest.mark.parametrize(("mode", "execution"), [("lazy", "HPU graphs for"), ("eager", "torch.compile")])
@@ -55,3 +68,54 @@ def test_importing_the_package_initialises_no_card():
         "from optimum_gaudi import *; adapt_transformers_to_gaudi(); import torch; print(torch.hpu.is_initialized())"
     )
     assert run_on_card("-c", script, mode="eager").stdout == "False\n"
+
+
+def test_optimum_habanas_one_card_command_runs_on_a_local_model_corpus_and_config(tmp_path):
+    stock_model(Wav2Vec2Model, feat_extract_norm="layer", do_stable_layer_norm=True).save_pretrained(
+        write_checkpoint(tmp_path / "model")
+    )
+    for split in ("train-clean-100", "dev-clean", "dev-other"):
+        chapter = tmp_path / "LibriSpeech" / split / "1" / "2"
+        chapter.mkdir(parents=True)
+        texts = {f"1-2-{n}": "AB, CD!"[: 2 + n] for n in range(6 if "clean" in split else 1)}
+        (chapter / "1-2.trans.txt").write_text("".join(f"{id} {text}\n" for id, text in texts.items()))
+        for id, text in texts.items():
+            soundfile.write(chapter / f"{id}.flac", tones(text), 16_000)
+    lists = {"autocast_bf16_ops": ["linear", "conv1d", "bmm"], "autocast_fp32_ops": ["layer_norm"]}
+    config = GaudiConfig(use_fused_adam=True, use_fused_clip_norm=True, use_torch_autocast=True, **lists)
+    config.save_pretrained(tmp_path / "config")
+
+    local = ["--model_name_or_path", tmp_path / "model", "--gaudi_config_name", tmp_path / "config"]
+    script = ["benchmarks/librispeech_recipe.py", tmp_path / "LibriSpeech", tmp_path / "out"]
+    result = run_on_card(*script, *local, "--overwrite_output_dir", "--report_to", "none")
+    results = json.loads((tmp_path / "out" / "all_results.json").read_text())
+    assert (results["train_samples"], results["eval_samples"], results["epoch"], results["cpu_fallbacks"]) == (
+        6,
+        6,
+        3,
+        0,
+    )
+    assert "HPU graphs for training and inference; attention: FusedSDPA; CTC loss: fused" in result.stderr
+    assert "built 7 tokens" in result.stderr
+    ours, published = result.stdout.splitlines()[-5:-3]
+    assert f"{results['eval_wer']:.4f}" in ours and "0.0423" in published
+    assert GaudiConfig.from_pretrained(tmp_path / "out") == config
+
+
+def test_autocast_lists_reach_the_bridge_or_the_error_says_how():
+    script = """
+import sys
+from optimum_gaudi import GaudiConfig
+if sys.argv[1] == "late":
+    import torch
+GaudiConfig(autocast_bf16_ops=["exp"], autocast_fp32_ops=["mul"]).declare_autocast_bf16_fp32_ops()
+import torch
+x = torch.ones(2, 2, device="hpu")
+with torch.autocast("hpu", torch.bfloat16):
+    print(x.exp().dtype, (x.exp() * 2).dtype, (x @ x).dtype)
+"""
+    expected = "torch.bfloat16 torch.float32 torch.float32\n"
+    assert run_on_card("-c", script, "early", mode="eager").stdout == expected
+    error = run_on_card("-c", script, "late", mode="eager", check=False).stderr.splitlines()[-1]
+    remedy = dict(setting.split("=") for setting in error.partition("Start Python with ")[2].split())
+    assert run_on_card("-c", script, "late", mode="eager", **remedy).stdout == expected

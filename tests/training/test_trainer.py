@@ -6,22 +6,25 @@ from optimum_gaudi import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
 from optimum_gaudi.backends import Backend, card_is_present
 from optimum_gaudi.errors import UsageError
 
-from ..helpers import assert_close, random_batch, stock_model
+from ..helpers import assert_close, examples, pad_examples, stock_model
 
 QUIET = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True, "bf16": False}
 SGD = QUIET | {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0.0}
 without_card = pytest.mark.skipif(card_is_present(), reason="needs a machine without a Gaudi card")
 
 
-def examples(lengths):
-    batch = random_batch(lengths)
-    return [{name: values[row] for name, values in batch.items()} for row in range(len(lengths))]
-
-
-def trained(tmp_path, dataset, trainer=GaudiTrainer, arguments=GaudiTrainingArguments, model=None, **options):
+def trained(
+    tmp_path,
+    dataset,
+    trainer=GaudiTrainer,
+    arguments=GaudiTrainingArguments,
+    model=None,
+    collate=pad_examples,
+    **options,
+):
     args = arguments(str(tmp_path), **SGD | options)
     model = model or stock_model()
-    trainer(model=model, args=args, train_dataset=dataset, data_collator=default_data_collator).train()
+    trainer(model=model, args=args, train_dataset=dataset, data_collator=collate).train()
     return model.state_dict()
 
 
@@ -42,7 +45,14 @@ def test_accumulating_equal_batches_equals_one_large_batch(tmp_path):
 def test_a_head_without_a_port_trains_too(tmp_path):
     dataset = [example | {"labels": torch.tensor(1)} for example in examples([4000] * 2)]
     ours, stock = (
-        trained(tmp_path, dataset, *kind, model=stock_model(Wav2Vec2ForSequenceClassification), max_steps=2)
+        trained(
+            tmp_path,
+            dataset,
+            *kind,
+            model=stock_model(Wav2Vec2ForSequenceClassification),
+            collate=default_data_collator,
+            max_steps=2,
+        )
         for kind in [(), (Trainer, TrainingArguments)]
     )
     assert_close(ours, stock)
@@ -51,12 +61,24 @@ def test_a_head_without_a_port_trains_too(tmp_path):
 def test_model_init_is_adapted_and_the_kernels_are_logged_once(tmp_path, caplog):
     args = GaudiTrainingArguments(str(tmp_path), **QUIET, max_steps=3, attn_implementation="gaudi_fused_sdpa")
     dataset = examples([2000, 3000])
-    trainer = GaudiTrainer(model_init=lambda: stock_model(), args=args, train_dataset=dataset, eval_dataset=dataset)
+    trainer = GaudiTrainer(
+        model_init=lambda: stock_model(),
+        args=args,
+        data_collator=pad_examples,
+        train_dataset=dataset,
+        eval_dataset=dataset,
+    )
     trainer.train()
     trainer.evaluate()
     assert type(trainer.model).__module__.startswith("optimum_gaudi")
     lines = [line for line in caplog.messages if line.startswith("Running on")]
-    assert lines == ["Running on CPU in float32, no graphs; attention: torch SDPA; CTC loss: torch"]
+    kernels = "attention: torch SDPA; CTC loss: torch; optimizer: AdamW; clipping: torch"
+    assert lines == [f"Running on CPU in float32, no graphs; {kernels}"]
+
+
+def test_batches_without_a_mask_get_one_warning_with_the_remedy(tmp_path, caplog):
+    trained(tmp_path, examples([2000] * 2), collate=default_data_collator, max_steps=3)
+    assert caplog.text.count("return_attention_mask=True") == 1
 
 
 @pytest.mark.parametrize("native", [False, True])

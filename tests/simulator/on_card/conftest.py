@@ -6,7 +6,7 @@ from transformers import Trainer, TrainerCallback
 
 @pytest.fixture
 def steps(monkeypatch):
-    """What the card saw during each optimizer step of any Trainer, loading the next batch included."""
+    """What the card saw in each optimizer step of any Trainer after warm-up, loading the batch included."""
     seen = []
 
     class Watcher(TrainerCallback):

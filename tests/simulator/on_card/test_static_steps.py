@@ -31,10 +31,12 @@ def test_training_steps_never_touch_the_host_and_each_shape_is_captured_once(che
         )
     assert np.isfinite(results["train_loss"])
     assert (run[GRAPH], run["uncaptured"], run["fallback"], run["mark_step in eager mode"]) == (2, 0, 0, 0)
-    for step in steps[8:]:  # Two epochs have captured and replayed both buckets.
-        expected = Counter({"FusedSDPA": 2, "FusedSDPA none": 2, "CTCLoss": 1})
-        assert +step == expected + Counter({"replay": 1, "mark_step": 2} if is_lazy() else {})
-    assert len(steps) == 12
+    expected = Counter({"FusedSDPA": 2, "FusedSDPA none": 2, "CTCLoss": 1, "FusedAdamW": 1, "FusedClipNorm": 1})
+    # One mark after backward and one after the step; the optimizer and the clipping make the others.
+    expected += Counter({"replay": 1, "mark_step": 2 + 3 + 2} if is_lazy() else {})
+    # The optimizer's own recipes, which no shape changes: those that create its state, then those that use it.
+    del steps[0]["recipe"], steps[1]["recipe"]
+    assert [+step for step in steps] == [expected] * 12
 
 
 def test_the_same_counters_catch_stock_wav2vec2():

@@ -20,4 +20,6 @@ def test_finetuning_names_its_fallbacks_and_compiles_nothing_per_batch(checkpoin
     finetune(checkpoint, corpus, tmp_path, "hpu", bf16=True, max_steps=10, num_buckets=1, **RANDOMNESS)
     why = "first-generation Gaudi" if GENERATION == "GAUDI" else "the bridge lacks the fused kernel"
     assert f"attention: torch SDPA ({why}); CTC loss: torch, on the host ({why})" in caplog.text
-    assert [step["recipe"] + step["fallback"] + step["host_draw"] for step in steps[4:]] == [0] * 6
+    del steps[0]["recipe"], steps[1]["recipe"]  # The optimizer's: without its state, and with it.
+    assert [step["recipe"] + step["fallback"] + step["host_draw"] for step in steps] == [0] * 10
+    assert ("AdamW (the bridge lacks the fused one)" in caplog.text) == ("FusedAdamW" in MISSING_KERNELS)

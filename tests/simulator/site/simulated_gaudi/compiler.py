@@ -1,5 +1,6 @@
 """The torch.compile backend "hpu_backend": traces forward and backward ahead of time, then runs the traces."""
 
+import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
@@ -23,4 +24,13 @@ def hpu_backend(graph, example_inputs, options=None):
     if unknown := set(options or ()) - _OPTIONS:
         raise DocumentedError(f"hpu_backend has no option {sorted(unknown)}")
     card.events["dynamo_graph"] += 1
-    return aot_autograd(fw_compiler=lambda traced, _: make_boxed_func(traced.forward))(graph, example_inputs)
+    return aot_autograd(fw_compiler=_runnable)(graph, example_inputs)
+
+
+def _runnable(traced, _):
+    # torch traces the results of an "hpu" as contiguous, but the CPU kernels here keep their inputs' strides.
+    for node in traced.graph.nodes:
+        if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+            node.target = torch.ops.aten.reshape.default
+    traced.recompile()
+    return make_boxed_func(traced.forward)

@@ -19,7 +19,8 @@ _DTYPES = {
     "native_group_norm": {torch.float32, torch.bfloat16},
 }
 # Listed only by later bridges, or by none, though such code is known to run.
-_UNLISTED = {("mul", torch.bool), ("random", torch.int64), ("gather", torch.int64)}
+_UNLISTED = {("mul", torch.bool), ("random", torch.int64), ("gather", torch.int64), ("glu", torch.bfloat16)}
+_UNLISTED |= {(comparison, torch.bool) for comparison in ("eq", "ne", "lt", "le", "gt", "ge")}
 _READS_ON_HOST = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_dim"}
 _INDEXING = {"index", "index_put", "_index_put_impl"}
 

@@ -66,6 +66,12 @@ def is_initialized():
     return card.initialized
 
 
+def __getattr__(name):
+    if name != "_initialized":  # Gradient checkpointing keeps the card's random state only if this is true.
+        raise AttributeError(name)
+    return card.initialized
+
+
 def get_device_name(device=None):
     init()
     return GENERATION if is_available() else ""
