@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= dev
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
@@ -15,7 +16,7 @@ $(READY): setup.py
 	else \
 		$(PYTHON) -m venv $(VENV) && echo 'torch==2.13.0' > $(VENV)/torch.txt; \
 	fi
-	$(BIN)/python -m pip install --quiet -r $(VENV)/torch.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile -r $(VENV)/torch.txt -e '.[$(EXTRAS)]' $(PINS)
 	touch $@
 
 demo: $(READY)
@@ -27,20 +28,19 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow
 
-# Each release is installed into a folder of its own, which goes in front of the environment's packages.
+# Each release gets an environment of its own: they need different Hub clients and tokenizers.
 RELEASES ?= 4.55.4 4.57.6 5.0.0 newest
 MATRIX_TESTS := tests/models tests/test_adapter.py tests/training tests/cli/test_finetune.py \
 	'tests/simulator/test_simulated_card.py::test_gaudi_2[lazy]'
+PINS_newest := --upgrade 'transformers<6'
+PINS_4.55.4 := transformers==4.55.4 accelerate==1.10.1
 
 test-matrix: $(addprefix test-transformers-,$(RELEASES))
 
-test-transformers-%: $(READY)
-	rm -rf $(VENV)/matrix/$*
-	$(BIN)/python -m pip install --quiet --target $(VENV)/matrix/$* \
-		$(if $(filter newest,$*),'transformers<6',transformers==$*) "numpy==$$($(BIN)/python -c 'import numpy; print(numpy.__version__)')"
-	$(if $(filter 4.55.%,$*),$(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/matrix/$* --upgrade \
-		accelerate==1.10.1 optimum-habana==1.21.2)
-	PYTHONPATH=$(abspath $(VENV))/matrix/$* $(BIN)/python -m pytest $(MATRIX_TESTS)
+test-transformers-%:
+	$(MAKE) install VENV=$(VENV)/matrix/$* EXTRAS=test PINS="$(or $(PINS_$*),transformers==$*)"
+	$(if $(filter 4.55.%,$*),$(VENV)/matrix/$*/bin/python -m pip install --quiet --no-deps optimum-habana==1.21.2)
+	$(VENV)/matrix/$*/bin/python -m pytest -m 'not slow' $(MATRIX_TESTS)
 
 # The bridge's mode is fixed for a process, so the device tests run once in each.
 HPU_MODES ?= lazy eager

@@ -5,6 +5,8 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "optimum_gaudi" / "version.py").read_text())
+EXTRAS = {"lora": ["peft>=0.15"], "plot": ["matplotlib"], "tensorboard": ["tensorboard"]}
+TEST = [*(package for extra in EXTRAS.values() for package in extra), "hypothesis", "pytest", "scipy"]
 
 setup(
     name="optimum-gaudi",
@@ -28,6 +30,6 @@ setup(
         "soxr>=0.3.7",
         "tqdm",
     ],
-    extras_require={"dev": ["hypothesis", "mypy", "pytest", "ruff", "scipy", "types-tqdm"]},
+    extras_require=EXTRAS | {"test": TEST, "dev": [*TEST, "mypy", "ruff", "types-tqdm"]},
     entry_points={"console_scripts": ["optimum-gaudi = optimum_gaudi.cli:main"]},
 )

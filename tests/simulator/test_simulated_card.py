@@ -16,7 +16,8 @@ COMMAND = ("-m", "optimum_gaudi")
 
 
 def run_tests(*selection, **card):
-    result = run_on_card("-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider", *selection, **card)
+    options = ["-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
+    result = run_on_card("-m", "pytest", *options, *selection, **card)
     assert " passed" in result.stdout
     assert "needs a Gaudi card" not in result.stdout
     print(result.stdout)
