@@ -18,13 +18,12 @@ import torch
 from transformers import AutoModelForCTC, AutoProcessor
 
 from optimum_gaudi import Transcriber, adapt_model
-from optimum_gaudi.data.batching import Slot, SpeechDataset, collate
-from optimum_gaudi.data.buckets import Shape
+from optimum_gaudi.data.batching import Slot, SpeechDataset
+from optimum_gaudi.data.buckets import Shape, plan_buckets
 from optimum_gaudi.data.corpus import Corpus
 from optimum_gaudi.data.readers import Columns
 from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.data.vocabulary import LabelEncoder
-from optimum_gaudi.training.ctc import plan_dataset
 
 MODEL = "facebook/wav2vec2-base-960h"
 RATE, MAX_SECONDS, ROWS, BUCKETS = 16_000, 20, 4, 8
@@ -58,12 +57,12 @@ def training_step(model: Any, dtype: torch.dtype) -> Callable[[dict[str, Any]], 
 def compare_training(clips: list[Utterance], processor: Any, dtype: torch.dtype) -> None:
     encode = LabelEncoder(processor.tokenizer).encode
     dataset = SpeechDataset(clips, RATE, True, [encode(clip.text) for clip in clips])
-    plan = plan_dataset(dataset, ROWS, BUCKETS, replicas=1)
+    plan = plan_buckets(dataset.lengths, ROWS, BUCKETS, label_lengths=dataset.label_lengths())
     stock = training_step(AutoModelForCTC.from_pretrained(MODEL, **RECIPE), dtype)
     ours = training_step(adapt_model(AutoModelForCTC.from_pretrained(MODEL, **RECIPE)), dtype)
 
     def batch(members: Any, shape: Shape, names: tuple[str, ...]) -> dict[str, Any]:
-        tensors = collate([dataset[Slot(int(clip), shape)] for clip in members[:ROWS]])
+        tensors = dataset.collate([dataset[Slot(int(clip), shape)] for clip in members[:ROWS]])
         return {name: tensors[name] for name in names}
 
     our_epoch, stock_steps = 0.0, []

@@ -1,6 +1,8 @@
 """Every difference between the supported transformers releases that the package has to know."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache
 from typing import Any
@@ -21,6 +23,11 @@ STOCK_ARGUMENT_DEFAULTS: dict[str, Any] = {
 # Releases that collect hidden states with hooks report the last layer's output. Earlier ones report
 # it after the stable encoder's final norm.
 LAST_HIDDEN_STATE_IS_NORMED = not getattr(Wav2Vec2PreTrainedModel, "_can_record_outputs", None)
+
+CHECKPOINTING_MAY_BE_REENTRANT = "activation_checkpointing" not in STOCK_ARGUMENT_DEFAULTS
+
+# After resuming in mid-epoch, these miscount the batches and never step on a last group that is short.
+RESUMED_EPOCH_DROPS_ITS_SHORT_STEP = Version(transformers.__version__).release < (4, 57)
 
 
 def drop_hub_kernels(model: nn.Module) -> None:
@@ -46,5 +53,18 @@ def switch_on_bf16(args: Any) -> None:
     args.bf16 = True
     if hasattr(args, "mixed_precision"):
         args.mixed_precision = "bf16"
-    else:
-        os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+
+
+@contextmanager
+def precision_of(args: Any) -> Iterator[None]:
+    """transformers 4 hands bf16 to accelerate in a variable, and leaves it set for every later run in the process."""
+    name = "ACCELERATE_MIXED_PRECISION"
+    previous = os.environ.get(name)
+    if args.bf16 or args.fp16:
+        os.environ[name] = "fp16" if args.fp16 else "bf16"
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+        if previous is not None:
+            os.environ[name] = previous

@@ -1,11 +1,24 @@
 """The error for mistakes that the user can correct."""
 
 from collections.abc import Collection
+from importlib import import_module
 from itertools import islice
+from typing import Any
 
 
 class UsageError(ValueError):
     """Bad input or contradictory options. The message is one line: the cause, then the remedy."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """An optional dependency, or an error that says how to get it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"{purpose} needs the package {module.partition('.')[0]} ({first_line(error)}). "
+            f"Install it, or this package's extra: pip install '.[{extra}]' in its folder."
+        ) from error
 
 
 def first_line(error: BaseException) -> str:

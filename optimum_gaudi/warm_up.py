@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from .data.batching import filler_batch
 from .data.buckets import Shape
 from .log import logger
 from .runner import StaticRunner
 
 
 def warm_up(
-    runner: StaticRunner, shapes: Iterable[Shape], step: Callable[[dict[str, Tensor]], object], training: bool
+    runner: StaticRunner,
+    shapes: Iterable[Shape],
+    filler_batch: Callable[[Shape], dict[str, Tensor]],
+    step: Callable[[dict[str, Tensor]], object],
+    training: bool,
 ) -> None:
     """Run `step` on filler of each shape. The largest goes first, so that a lack of memory shows at once."""
     with runner.warming_up(training):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import torch
+from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     AutoFeatureExtractor,
@@ -165,9 +166,9 @@ def read_all(paths):
 
 
 def finetune_command(checkpoint, corpus, output, **flags):
-    flags = {"max_steps": 2, "per_device_train_batch_size": 4, "num_buckets": 2, "report_to": "none"} | flags
+    flags = {"max_steps": 2, "per_device_train_batch_size": 4, "max_graphs": 2, "report_to": "none"} | flags
     command = ["finetune", "--model_name_or_path", checkpoint, "--dataset_name", corpus, "--output_dir", output]
-    return [str(word) for word in command] + [f"--{name}={value}" for name, value in flags.items()]
+    return [str(word) for word in command] + [f"--{name}={value}" for name, value in flags.items() if value is not None]
 
 
 def finetune(checkpoint, corpus, output, device="cpu", **flags):
@@ -177,6 +178,12 @@ def finetune(checkpoint, corpus, output, device="cpu", **flags):
 
 
 def logged_losses(output):
-    return [
-        row["loss"] for row in json.loads((output / "trainer_state.json").read_text())["log_history"] if "loss" in row
-    ]
+    return [row["loss"] for row in history(output) if "loss" in row]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def history(output):
+    return json.loads((output / "trainer_state.json").read_text())["log_history"]

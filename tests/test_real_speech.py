@@ -68,7 +68,7 @@ def test_logits_of_padded_telephone_audio_equal_stocks(speech):
 def test_finetuning_on_digits_and_reading_the_result_on_stock_and_the_simulated_card(speech, tmp_path, capsys):
     assert main(["evaluate", str(speech / "digits"), "--model", REAL_MODEL, "--json", "--device", "cpu"]) == 0
     assert json.loads(capsys.readouterr().out)["wer"] > 0.7
-    flags = DIGITS_RECIPE | {"mask_time_prob": 0, "num_buckets": 8, "save_strategy": "no"}
+    flags = DIGITS_RECIPE | {"mask_time_prob": 0, "max_graphs": 8, "save_strategy": "no"}
     results = finetune(REAL_MODEL, speech / "digits", tmp_path, **flags)
     assert results["eval_wer"] < 0.08
 

@@ -50,7 +50,7 @@ def parse(argv: list[str], device: str = "auto") -> tuple[Any, Any, Any]:
     parser = DataclassParser(
         (ModelArguments, DataArguments, GaudiTrainingArguments), prog="optimum-gaudi finetune", description=_SUMMARY
     )
-    parser.set_defaults(logging_steps=25)
+    parser.set_defaults(logging_steps=25, metric_for_best_model="wer")
     if {"-h", "--help"} & set(argv):
         add_bridge_flags(parser)  # Only to list them: they have been applied.
     if device != "auto":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,9 +68,13 @@ class SpeechDataset(Dataset[Row]):
     def __len__(self) -> int:
         return len(self.clips)
 
+    @cached_property
     def lengths(self) -> list[int]:
         """Samples per clip, known without decoding."""
         return [sample_count(clip, self.sampling_rate) for clip in self.clips]
+
+    def label_lengths(self) -> list[int] | None:
+        return None if self.labels is None else [max(len(labels), 1) for labels in self.labels]
 
     def __getitem__(self, slot: Slot) -> Row:
         if slot.clip == FILLER:
@@ -78,32 +83,32 @@ class SpeechDataset(Dataset[Row]):
         labels = None if self.labels is None else self.labels[slot.clip]
         return Row(slot, normalize(waveform) if self.do_normalize else waveform, labels)
 
+    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        """Model inputs padded to the rows' shape, and under "clips" each row's index in the dataset."""
+        shape = rows[0].slot.shape
+        values = np.zeros((shape.rows, shape.samples), np.float32)
+        mask = np.zeros((shape.rows, shape.samples), bool)
+        labels = np.full((shape.rows, shape.label_length), LABEL_PADDING, np.int64)
+        for index, row in enumerate(rows):
+            values[index, : len(row.waveform)] = row.waveform
+            mask[index, : len(row.waveform)] = True
+            if row.labels is not None:
+                labels[index, : len(row.labels)] = row.labels
+        batch = {"input_values": values, "attention_mask": mask, "clips": np.array([row.slot.clip for row in rows])}
+        if rows[0].labels is not None:
+            batch["labels"] = labels
+        return {name: torch.from_numpy(array) for name, array in batch.items()}
 
-def collate(rows: Sequence[Row]) -> dict[str, Tensor]:
-    """Model inputs padded to the rows' shape, and under "clips" each row's index in the dataset."""
-    shape = rows[0].slot.shape
-    values = np.zeros((shape.rows, shape.samples), np.float32)
-    mask = np.zeros((shape.rows, shape.samples), bool)
-    labels = np.full((shape.rows, shape.label_length), LABEL_PADDING, np.int64)
-    for index, row in enumerate(rows):
-        values[index, : len(row.waveform)] = row.waveform
-        mask[index, : len(row.waveform)] = True
-        if row.labels is not None:
-            labels[index, : len(row.labels)] = row.labels
-    batch = {"input_values": values, "attention_mask": mask, "clips": np.array([row.slot.clip for row in rows])}
-    if rows[0].labels is not None:
-        batch["labels"] = labels
-    return {name: torch.from_numpy(array) for name, array in batch.items()}
-
-
-def filler_batch(shape: Shape) -> dict[str, Tensor]:
-    """A batch of `shape` with no clip in it, and with labels if the shape has room for any."""
-    return collate([Row(Slot(FILLER, shape), np.zeros(0, np.float32), [] if shape.label_length else None)] * shape.rows)
+    def filler_batch(self, shape: Shape) -> dict[str, Tensor]:
+        """A batch of `shape` with no clip in it."""
+        return self.collate([self[Slot(FILLER, shape)]] * shape.rows)
 
 
 class BucketLoader(DataLoader[Row]):
     def __init__(self, dataset: SpeechDataset, sampler: BucketSampler, **options: Any) -> None:
         # A generator of its own, or starting an epoch would advance the one that drives dropout.
-        super().__init__(dataset, batch_sampler=sampler, collate_fn=collate, generator=torch.Generator(), **options)
-        self.plan = sampler.plan
+        super().__init__(
+            dataset, batch_sampler=sampler, collate_fn=dataset.collate, generator=torch.Generator(), **options
+        )
+        self.speech, self.plan = dataset, sampler.plan
         self.set_epoch = sampler.set_epoch

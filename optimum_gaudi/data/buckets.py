@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -55,32 +54,51 @@ class BucketPlan:
         total = sum(self.steps_in(b) * self.replicas * b.shape.rows * b.shape.samples for b in self.buckets)
         return 1 - self.real_samples / total if total else 0.0
 
+    def describe(self, sampling_rate: int) -> str:
+        clips, minutes = sum(len(bucket.members) for bucket in self.buckets), self.real_samples / sampling_rate / 60
+        shapes = ", ".join(f"{shape.rows} x {shape.samples / sampling_rate:.1f} s" for shape in reversed(self.shapes))
+        return f"{clips} clips, {minutes:.1f} min, in buckets of {shapes}; {self.padding:.1%} padding."
+
 
 def plan_buckets(
     lengths: Sequence[int],
-    rows: int,
+    rows: int | None,
     max_buckets: int,
     *,
     label_lengths: Sequence[int] | None = None,
     replicas: int = 1,
     widths: Sequence[int] | None = None,
+    max_samples: int | None = None,
 ) -> BucketPlan:
-    """Split clips of `lengths` samples into at most `max_buckets` shapes of `rows` rows.
+    """Split clips of `lengths` samples into at most `max_buckets` shapes.
 
-    Buckets are cut between whole batches of the sorted clips, so none has leftovers but the narrowest,
-    where filler rows cost least. `widths` gives the least width for each clip, by default its length.
+    A shape has `rows` rows, or as many as keep it within `max_samples`, and at least one. Buckets are cut
+    between whole batches of the sorted clips, so none has leftovers but the narrowest, where filler rows
+    cost least. `widths` gives the least width for each clip, by default its length.
     """
-    if rows < 1 or max_buckets < 1:
+    if (rows or max_samples or 0) < 1 or max_buckets < 1:
         raise ValueError(f"A plan needs at least one row and one bucket, not {rows} and {max_buckets}.")
     order = np.argsort(-np.asarray(lengths, dtype=np.int64), kind="stable")
-    per_step = rows * replicas
-    step_widths = np.asarray(lengths if widths is None else widths, dtype=np.int64)[order[::per_step]]
+    sorted_widths = np.asarray(lengths if widths is None else widths, dtype=np.int64)[order]
     labels = np.zeros_like(order) if label_lengths is None else np.asarray(label_lengths)
 
-    buckets = []
-    for first, end in pairwise(_best_cuts(step_widths, max_buckets)):
-        members = order[first * per_step : end * per_step]
-        buckets.append(Bucket(Shape(rows, int(step_widths[first]), int(labels[members].max())), members))
+    def rows_at(position: int) -> int:
+        if max_samples is None:
+            return rows or 1
+        fitting = max(max_samples // max(int(sorted_widths[position]), 1), 1)
+        return min(fitting, rows or -(-(len(order) - position) // replicas))
+
+    # Where the rows vary with the width, cuts are chosen between clips and then moved on to a whole step.
+    stride = rows * replicas if rows and len(order) and rows_at(0) == rows else 1
+    buckets, first = [], 0
+    for cut in _best_cuts(sorted_widths[::stride], max_buckets)[1:]:
+        if first < min(cut * stride, len(order)):
+            per_step = rows_at(first) * replicas
+            members = order[first : first + -(-(cut * stride - first) // per_step) * per_step]
+            buckets.append(
+                Bucket(Shape(rows_at(first), int(sorted_widths[first]), int(labels[members].max())), members)
+            )
+            first += len(members)
     return BucketPlan(tuple(buckets), sum(lengths), replicas)
 
 

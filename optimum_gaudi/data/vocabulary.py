@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import Wav2Vec2CTCTokenizer
 
-from ..errors import some_of
+from ..errors import UsageError, some_of
 
 
 def clean(text: str, ignored: str) -> str:
@@ -66,6 +66,23 @@ class LabelEncoder:
 
     def _is_dropped(self, character: str) -> bool:
         return character not in self._known and is_punctuation(character)
+
+
+def check_ctc_head(config: Any, tokenizer: Any, name: str) -> None:
+    """Raise unless a head of `config` has the tokenizer's blank, and a class for each token that spells text."""
+    if config.pad_token_id != tokenizer.pad_token_id:
+        raise UsageError(
+            f"{name} has the CTC blank at {config.pad_token_id} in its config but at {tokenizer.pad_token_id} in its "
+            f"tokenizer. Set the config's pad_token_id to {tokenizer.pad_token_id}, or build a new vocabulary."
+        )
+    # A tokenizer appends its start and end tokens to a vocabulary without them. No label or frame uses those.
+    unused = {tokenizer.bos_token, tokenizer.eos_token} - {tokenizer.pad_token, tokenizer.unk_token}
+    needed = 1 + max(id for token, id in tokenizer.get_vocab().items() if token not in unused)
+    if config.vocab_size < needed:
+        raise UsageError(
+            f"{name} has a CTC head of {config.vocab_size} classes, but its tokenizer needs {needed}. "
+            f"Load it with vocab_size={len(tokenizer)}, or build a new vocabulary."
+        )
 
 
 def build_tokenizer(texts: Iterable[str], ignored: str, pad: str, unknown: str, delimiter: str) -> Any:

@@ -111,7 +111,7 @@ class Transcriber:
         dataset = SpeechDataset(clips, self.feature_extractor.sampling_rate, self.feature_extractor.do_normalize)
         plan = self._plan(dataset)
         self.model.eval()
-        self._warm_up(plan)
+        self._warm_up(dataset, plan)
 
         texts = [""] * len(clips)
         started = time.perf_counter()
@@ -126,7 +126,7 @@ class Transcriber:
         return Transcription(texts, plan, time.perf_counter() - started)
 
     def _plan(self, dataset: SpeechDataset) -> BucketPlan:
-        lengths, backend = dataset.lengths(), self._runner.backend
+        lengths, backend = dataset.lengths, self._runner.backend
         if not backend.needs_static_shapes:
             if self.batch_size is not None:
                 return plan_tight_batches(lengths, self.batch_size, float("inf"))
@@ -136,9 +136,10 @@ class Transcriber:
         widths = [round_up_to_ladder(length, dataset.sampling_rate) for length in lengths]
         return plan_buckets(lengths, rows, _STATIC_BUCKETS, widths=widths)
 
-    def _warm_up(self, plan: BucketPlan) -> None:
+    def _warm_up(self, dataset: SpeechDataset, plan: BucketPlan) -> None:
         if self._runner.backend.needs_static_shapes:
-            warm_up(self._runner, set(plan.shapes) - self._warm_shapes, self._predict, training=False)
+            shapes = set(plan.shapes) - self._warm_shapes
+            warm_up(self._runner, shapes, dataset.filler_batch, self._predict, training=False)
             self._warm_shapes.update(plan.shapes)
 
     @torch.no_grad()

@@ -34,6 +34,14 @@ class StaticHead(Ported):
         """The loss that `forward(**inputs)` returns, given its logits."""
         raise NotImplementedError
 
+    def count_loss_terms(self, inputs: Mapping[str, Any]) -> int | None:
+        """How many terms the loss of this batch on the host is the mean of; None if it is a sum."""
+        raise NotImplementedError
+
+    def has_idle_parameters(self) -> bool:
+        """Whether a training step leaves some trainable parameter without a gradient."""
+        raise NotImplementedError
+
     def check_batch(self, inputs: Mapping[str, Any]) -> None:
         """Refuse values that a static forward cannot look at. Call it while the batch is on the host."""
         raise NotImplementedError
@@ -68,6 +76,9 @@ def ported_modules(model: nn.Module) -> list[Ported]:
 
 def static_head(model: nn.Module) -> Any | None:
     """The `StaticHead` that `model` is, or that PEFT wraps; None for any other model."""
-    if hasattr(model, "get_base_model"):
-        model = model.get_base_model()  # type: ignore[operator]
-    return model if isinstance(model, StaticHead) else None
+    return head if isinstance(head := unwrapped(model), StaticHead) else None
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model that `model` is, or that PEFT wraps."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model

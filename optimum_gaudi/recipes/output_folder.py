@@ -1,11 +1,11 @@
 """Guarding the folder that a run writes to."""
 
 import re
-import shutil
 from pathlib import Path
 
 from ..errors import UsageError
 from ..inference.output import check_writable_folder
+from ..training import checkpoint_store
 
 # Everything that a run may write beside its checkpoints.
 _RUN_FILE = re.compile(
@@ -13,15 +13,13 @@ _RUN_FILE = re.compile(
     r"|(gaudi_|preprocessor_|processor_|tokenizer_|)config\.json|(vocab|added_tokens|special_tokens_map)\.json"
     r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|pytorch_model\.bin"
 )
-_CHECKPOINT = re.compile(r"checkpoint-\d+")
 
 
-def check_output_folder(folder: Path, overwrite: bool, resume: str | None) -> None:
+def check_output_folder(folder: Path, overwrite: bool, resume: str | bool | None) -> None:
     """Refuse a folder that holds a run, unless that run is to be replaced or continued. Changes nothing."""
     check_writable_folder(folder, "--output_dir")
-    if resume is not None and not Path(resume, "trainer_state.json").is_file():
-        raise UsageError(f"{resume} is not a training checkpoint. Give a checkpoint-N folder of an earlier run.")
-    if not overwrite and resume is None and (found := _entries(folder, _CHECKPOINT) + _entries(folder, _RUN_FILE)):
+    found = checkpoint_store.checkpoints_in(folder) + _entries(folder, _RUN_FILE)
+    if found and not overwrite and not resume:
         raise UsageError(
             f"{folder} already holds a run ({found[0].name}). Choose another --output_dir, replace the run with "
             "--overwrite_output_dir, or continue it with --resume_from_checkpoint."
@@ -33,9 +31,10 @@ def forget_earlier_run(folder: Path, keep: Path) -> None:
 
     Left in place they would pass for the new run's, and checkpoint rotation would delete the new ones first.
     """
-    for checkpoint in _entries(folder, _CHECKPOINT):
-        if checkpoint.resolve() != keep.resolve():
-            shutil.rmtree(checkpoint)
+    checkpoint_store.recover(folder)
+    checkpoint_store.delete(
+        *(old for old in checkpoint_store.checkpoints_in(folder) if old.resolve() != keep.resolve())
+    )
     for results in _entries(folder, re.compile(r"(all|train|eval)_results\.json")):
         results.unlink()
 

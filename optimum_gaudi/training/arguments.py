@@ -1,13 +1,15 @@
 """GaudiTrainingArguments: optimum-habana's names, with defaults that come from detection."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ..adapter import adapt_transformers_to_gaudi, transformers_is_adapted
 from ..backends import Backend, select_backend
 from ..backends.options import environment_switch
-from ..compat import STOCK_ARGUMENT_DEFAULTS
+from ..compat import CHECKPOINTING_MAY_BE_REENTRANT, STOCK_ARGUMENT_DEFAULTS, precision_of
 from ..errors import UsageError
 from ..models.attention import FUSED_SDPA
 from .fields import option, switch
@@ -23,7 +25,8 @@ class GaudiTrainingArguments(LegacyArguments):
     use_lazy_mode: bool | None = switch("Require the bridge's lazy mode, or with False its eager mode.")
     use_hpu_graphs_for_training: bool | None = switch("Replay HPU graphs in training. Default: in lazy mode.")
     use_hpu_graphs_for_inference: bool | None = switch("Replay HPU graphs in evaluation. Default: in lazy mode.")
-    max_hpu_graphs: int | None = option(None, "Most shapes to keep a graph for, in training and evaluation each.")
+    max_graphs: int | None = option(None, "Most batch shapes, in training and in evaluation each. The recipes plan 8.")
+    max_hpu_graphs: int | None = option(None, "optimum-habana's name for --max_graphs.")
     disable_tensor_cache_hpu_graphs: bool = option(False, "Free evaluation graphs' intermediates between replays.")
     attn_implementation: str | None = option(
         None, f"Default: {FUSED_SDPA} on a card, else the model's own.", choices=["eager", "sdpa", FUSED_SDPA]
@@ -39,7 +42,14 @@ class GaudiTrainingArguments(LegacyArguments):
     use_fused_clip_norm: bool | None = switch("Use the card's FusedClipNorm. Default: the Gaudi config's, else yes.")
     sdp_on_bf16: bool = option(False, "Let torch's unfused SDPA accumulate in bf16.")
     pipelining_fwd_bwd: bool = option(False, "In lazy mode, launch the forward pass before building the backward.")
-    num_buckets: int = option(8, "Most batch shapes that the recipes plan for training, and for evaluation.")
+
+    batch_seconds: float | None = option(
+        None, "The recipes: padded audio per device and batch, in place of batch sizes."
+    )
+    head_only_steps: int = option(0, "First steps in which only the head is updated.")
+    early_stopping_patience: int | None = option(
+        None, "Stop after so many evaluations without a new best, and keep it."
+    )
 
     throughput_warmup_steps: int = option(0, "First steps, and evaluation batches, left out of the reported rates.")
     adjust_throughput: bool = option(False, "Also leave logging, evaluation and saving out of the training rates.")
@@ -54,7 +64,10 @@ class GaudiTrainingArguments(LegacyArguments):
     optim: str | None = option(None, "The optimizer. Default: FusedAdamW on a card, else transformers' AdamW.")
     bf16: bool | None = switch("Train under bf16 autocast. Default: where the device has bf16 natively.")
     torch_compile: bool | None = switch("Compile the model. Default: on a card in eager mode.")
-    logging_nan_inf_filter: bool = option(False, "Hide non-finite losses in the log. Reads the device at every step.")
+    logging_nan_inf_filter: bool = option(False, "Not needed: such steps are counted. Reads the device at every step.")
+    resume_from_checkpoint: str | None = option(
+        None, "A checkpoint-N folder. With no value the newest whole one, if there is any.", nargs="?", const=True
+    )
 
     def __post_init__(self) -> None:
         self._settle_legacy_fields()
@@ -65,6 +78,13 @@ class GaudiTrainingArguments(LegacyArguments):
         self._check_values()
         self.use_habana, self.use_lazy_mode = backend.device.type == "hpu", backend.lazy
         self.use_cpu = backend.device.type == "cpu"
+        self.max_graphs = self.max_graphs or self.max_hpu_graphs
+        self._settle_checkpoint_fields()
+        if self.gradient_checkpointing and CHECKPOINTING_MAY_BE_REENTRANT:
+            # The reentrant kind fails under DDP's search for unused parameters, and gives LoRA no gradient.
+            self.gradient_checkpointing_kwargs: Any = {"use_reentrant": False} | (
+                self.gradient_checkpointing_kwargs or {}
+            )
         if self.bf16 is None:
             self.bf16 = backend.has_native_bf16() and not self.fp16
         self.optim_is_default = self.optim is None
@@ -75,13 +95,28 @@ class GaudiTrainingArguments(LegacyArguments):
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # Despite its home, for every device.
         if self.use_habana:
             self._prepare_for_card()
-        super().__post_init__()
+        with precision_of(self):
+            super().__post_init__()
 
     @property
     def is_sharded(self) -> bool:
         """Whether FSDP or DeepSpeed owns the weights, by flag or through `accelerate launch`."""
         launched = (environment_switch(name) for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"))
         return bool(self.fsdp or self.deepspeed or any(launched))
+
+    def _settle_checkpoint_fields(self) -> None:
+        resume = self.resume_from_checkpoint
+        self.resume_from_checkpoint = {"true": True, "false": None}.get(str(resume).lower(), resume)  # type: ignore[assignment]
+        if self.early_stopping_patience:
+            self.load_best_model_at_end = True
+        if self.load_best_model_at_end and "no" in (self.eval_strategy, self.save_strategy):
+            raise UsageError(
+                "The best checkpoint is chosen among evaluated and saved ones. "
+                "Set both --eval_strategy and --save_strategy to steps, or to epoch."
+            )
+        # transformers takes every metric but the loss for one that should rise.
+        if self.greater_is_better is None and (self.metric_for_best_model or "").endswith(("wer", "cer")):  # type: ignore[has-type]
+            self.greater_is_better = False
 
     def _prepare_for_card(self) -> None:
         for name in ("fp16", "fp16_full_eval", "tf32"):
@@ -123,10 +158,17 @@ class GaudiTrainingArguments(LegacyArguments):
             )
 
     def _check_values(self) -> None:
-        for name in ("num_buckets", "max_hpu_graphs", "per_device_train_batch_size", "per_device_eval_batch_size"):
+        for name in (
+            "max_graphs",
+            "max_hpu_graphs",
+            "early_stopping_patience",
+            "per_device_train_batch_size",
+            "per_device_eval_batch_size",
+        ):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UsageError(f"--{name} is {value}. Set it to 1 or more.")
         for name in (
+            "head_only_steps",
             "throughput_warmup_steps",
             "profiling_warmup_steps",
             "profiling_steps",
@@ -135,6 +177,12 @@ class GaudiTrainingArguments(LegacyArguments):
         ):
             if getattr(self, name) < 0:
                 raise UsageError(f"--{name} is {getattr(self, name)}. Set it to 0 or more.")
+        if self.batch_seconds is not None and not 0 < self.batch_seconds < math.inf:
+            raise UsageError(f"--batch_seconds is {self.batch_seconds}. Give a positive number of seconds.")
+        if self.max_graphs and self.max_hpu_graphs and self.max_graphs != self.max_hpu_graphs:
+            raise UsageError("--max_graphs and --max_hpu_graphs are one setting, but differ. Drop one of them.")
+        if self.head_only_steps and self.is_sharded:
+            raise UsageError("--head_only_steps cannot be used with FSDP or DeepSpeed. Drop it, or use DDP.")
         if self.attn_implementation not in (None, "eager", "sdpa", FUSED_SDPA):
             raise UsageError(
                 f"Unknown --attn_implementation {self.attn_implementation!r}. Choose {FUSED_SDPA}, sdpa or eager."

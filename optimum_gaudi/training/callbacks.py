@@ -1,6 +1,5 @@
 """What GaudiTrainer does between the steps of transformers' loop."""
 
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,47 +8,20 @@ from transformers import TrainerCallback
 
 from ..backends import Backend
 from ..log import logger
+from .stopwatch import Stopwatch
 
 
 class DeviceCallback(TrainerCallback):
-    """Warms up before the first step, and launches each optimizer step."""
+    """Prepares for the first step, and launches each optimizer step."""
 
-    def __init__(self, backend: Backend, warm_up: Callable[[], None]) -> None:
-        self.backend, self.warm_up = backend, warm_up
+    def __init__(self, backend: Backend, prepare: Callable[[], None]) -> None:
+        self.backend, self.prepare = backend, prepare
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.warm_up()
+        self.prepare()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.backend.mark_step()
-
-
-class _Stopwatch:
-    """Steps per second, from the end of step `skipped` on."""
-
-    def __init__(self, backend: Backend, skipped: int) -> None:
-        self.backend, self.steps = backend, -skipped
-        self.started = self.last_event = time.perf_counter()
-
-    def count_step(self) -> None:
-        self.steps += 1
-        if self.steps == 0:
-            self.backend.synchronize()
-        self.last_event = time.perf_counter()
-        if self.steps <= 0:
-            self.started = self.last_event
-
-    def forget_time_since_last_event(self) -> None:
-        now = time.perf_counter()
-        self.started, self.last_event = self.started + now - self.last_event, now
-
-    def correct(self, metrics: dict[str, float], prefix: str) -> None:
-        """Rewrite Trainer's rates, which cover the whole run. Its runtime stays."""
-        elapsed, runtime = time.perf_counter() - self.started, metrics[f"{prefix}_runtime"]
-        total_steps = metrics.get(f"{prefix}_steps_per_second", 0) * runtime
-        if self.steps > 0 and total_steps > 0:
-            for name in (f"{prefix}_samples_per_second", f"{prefix}_steps_per_second"):
-                metrics[name] = round(metrics[name] * (self.steps / elapsed) / (total_steps / runtime), 3)
 
 
 class ThroughputCallback(TrainerCallback):
@@ -57,11 +29,11 @@ class ThroughputCallback(TrainerCallback):
 
     def __init__(self, backend: Backend, skipped_steps: int, steps_only: bool) -> None:
         self.backend, self.skipped_steps, self.steps_only = backend, skipped_steps, steps_only
-        self._training: _Stopwatch | None = None
-        self._evaluation: _Stopwatch | None = None
+        self._training: Stopwatch | None = None
+        self._evaluation: Stopwatch | None = None
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._training = _Stopwatch(self.backend, self.skipped_steps)
+        self._training = Stopwatch(self.backend, self.skipped_steps)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if self._training:
@@ -75,7 +47,7 @@ class ThroughputCallback(TrainerCallback):
 
     def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
         if self.skipped_steps:
-            self._evaluation = self._evaluation or _Stopwatch(self.backend, self.skipped_steps)
+            self._evaluation = self._evaluation or Stopwatch(self.backend, self.skipped_steps)
             self._evaluation.count_step()
 
     def on_predict(self, *args: Any, metrics: dict[str, float], **kwargs: Any) -> None:

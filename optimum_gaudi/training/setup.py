@@ -6,6 +6,7 @@ from typing import Any
 from ..adapter import ensure_adapted
 from ..backends import Backend
 from ..compat import drop_hub_kernels, switch_on_bf16
+from ..data.vocabulary import check_ctc_head
 from ..errors import UsageError
 from ..models.attention import register_attention
 from ..models.port import ported_modules, static_head
@@ -39,6 +40,13 @@ def configure_kernels(model: Any, args: GaudiTrainingArguments) -> None:
         module.kernel_options = replace(module.kernel_options, **{k: v for k, v in chosen.items() if v is not None})
 
 
+def check_vocabulary(model: Any, processor: Any) -> None:
+    """Refuse a CTC head that disagrees with its tokenizer."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if hasattr(tokenizer, "word_delimiter_token") and hasattr(head := static_head(model), "lm_head"):
+        check_ctc_head(head.config, tokenizer, "The model")  # type: ignore[union-attr]
+
+
 def choose_execution(
     model: Any, args: GaudiTrainingArguments, backend: Backend, graph_budget: int
 ) -> tuple[Execution, list[str]]:
@@ -67,7 +75,7 @@ def choose_execution(
         inference_graphs=decide("use_hpu_graphs_for_inference", best.inference_graphs, not_static or sharded),
         compiled=best.compiled and not left_to_transformers and decide("torch_compile", True, not_static or sharded),
         bf16_autocast=bool(args.bf16),
-        max_graphs=args.max_hpu_graphs or graph_budget,
+        max_graphs=args.max_graphs or graph_budget,
         free_intermediates=args.disable_tensor_cache_hpu_graphs,
     )
     return execution, notes
@@ -77,12 +85,12 @@ def memory_remedy(backend: Backend, training: bool) -> str:
     """The flags that make a phase need less memory."""
     if training:
         remedy = (
-            "Lower --per_device_train_batch_size (and raise --gradient_accumulation_steps) or "
+            "Lower --per_device_train_batch_size or --batch_seconds (and raise --gradient_accumulation_steps) or "
             "--max_duration_in_seconds, or add --gradient_checkpointing"
         )
         remedy += " or --flash_attention_recompute" * backend.needs_static_shapes
     else:
         remedy = "Lower --per_device_eval_batch_size" + ", or add --disable_tensor_cache_hpu_graphs" * backend.lazy
     phase = "training" if training else "inference"
-    graphs = f". Each graph keeps its activations: lower --num_buckets, or set --use_hpu_graphs_for_{phase} False"
+    graphs = f". Each graph keeps its activations: lower --max_graphs, or set --use_hpu_graphs_for_{phase} False"
     return f"{remedy}{graphs * backend.lazy}."

@@ -5,25 +5,32 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 from ..backends import select_backend
 from ..backends.memory import explained_if_out_of_memory
+from ..compat import precision_of
 from ..errors import UsageError
 from ..log import logger
 from ..models.port import static_head
 from ..runner import DEFAULT_MAX_GRAPHS, StaticRunner
 from .arguments import GaudiTrainingArguments
+from .best import BestCheckpointCallback
 from .callbacks import DeviceCallback, ProfilerCallback, ThroughputCallback
 from .config import GaudiConfig
+from .distributed import check_sharding, choose_ddp_options, fsdp_allowed_on_cpu
 from .optimizer import FusedUpdate
 from .padding import BatchPadder, cut_logits
-from .setup import apply_gaudi_config, choose_execution, configure_kernels, memory_remedy
+from .setup import apply_gaudi_config, check_vocabulary, choose_execution, configure_kernels, memory_remedy
+from .temporary import temporarily
+from .termination import with_steadfast_workers
+from .update import GuardedTrainer
 
 
-class GaudiTrainer(Trainer):
+class GaudiTrainer(GuardedTrainer):
     """A Trainer that adapts its model and runs it in the best way that the device has."""
 
     def __init__(
@@ -60,6 +67,7 @@ class GaudiTrainer(Trainer):
             apply_gaudi_config(gaudi_config, args, backend)
         if model is not None:
             configure_kernels(model, args)
+            choose_ddp_options(model, args)
 
         self._runner: StaticRunner | None = None
         self._runner_model: nn.Module | None = None
@@ -77,11 +85,15 @@ class GaudiTrainer(Trainer):
             model_init=model_init,
             compute_loss_func=compute_loss_func,
             compute_metrics=compute_metrics,
-            callbacks=[DeviceCallback(backend, self._warm_up), self._throughput, self._profiler, *(callbacks or [])],
+            callbacks=[DeviceCallback(backend, self._begin), self._throughput, self._profiler, *(callbacks or [])],
             optimizers=optimizers,
             optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
+        check_sharding(self)
+        check_vocabulary(self.model, processing_class)
+        if args.load_best_model_at_end:
+            self.add_callback(BestCheckpointCallback())
         # Refuses a contradiction now, not at the first step.
         if choose_execution(self.model, args, backend, self._graph_budget())[0].compiled:
             self.accelerator.state.dynamo_plugin.backend = DynamoBackend.NO  # The runner compiles, once.
@@ -89,6 +101,10 @@ class GaudiTrainer(Trainer):
             self.accelerator.clip_grad_norm_ = update.clipping(self.accelerator.clip_grad_norm_)
 
     # Set-up
+
+    def create_accelerator_and_postprocess(self) -> None:
+        with precision_of(self.args), fsdp_allowed_on_cpu(self.args):
+            super().create_accelerator_and_postprocess()
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         model = super().call_model_init(trial)
@@ -101,7 +117,7 @@ class GaudiTrainer(Trainer):
         settings = self.args
         betas = (settings.adam_beta1, settings.adam_beta2)
         options = {"lr": settings.learning_rate, "betas": betas, "eps": settings.adam_epsilon}
-        with _set(self, "optimizer_cls_and_kwargs", (self._update.adamw, options)):
+        with temporarily(self, "optimizer_cls_and_kwargs", (self._update.adamw, options)):
             optimizer = super().create_optimizer(*args, **kwargs)
         # An empty group is reported to crash FusedAdamW.
         optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
@@ -110,16 +126,16 @@ class GaudiTrainer(Trainer):
     # Batches stay on the host until their step has checked and padded them.
 
     def get_train_dataloader(self) -> Any:
-        with _set(self.accelerator, "device_placement", False):
-            return super().get_train_dataloader()
+        with temporarily(self.accelerator, "device_placement", False):
+            return with_steadfast_workers(super().get_train_dataloader())
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        with _set(self.accelerator, "device_placement", False):
-            return super().get_eval_dataloader(eval_dataset)
+        with temporarily(self.accelerator, "device_placement", False):
+            return with_steadfast_workers(super().get_eval_dataloader(eval_dataset))
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        with _set(self.accelerator, "device_placement", False):
-            return super().get_test_dataloader(test_dataset)
+        with temporarily(self.accelerator, "device_placement", False):
+            return with_steadfast_workers(super().get_test_dataloader(test_dataset))
 
     # Steps
 
@@ -128,6 +144,8 @@ class GaudiTrainer(Trainer):
             return super().train(*args, **kwargs)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        if not inputs:
+            return torch.zeros((), device=self.args.device)
         with self._on_device():
             return super().training_step(model, self._checked_and_padded(inputs, training=True), num_items_in_batch)
 
@@ -165,6 +183,11 @@ class GaudiTrainer(Trainer):
             logits = cut_logits(logits, rows, max(frames, 1))
             labels = None if labels is None else inputs["labels"].to(labels.device)
         return loss, logits, labels
+
+    def _begin(self) -> None:
+        self._start_guard()
+        if self.state.global_step < self.state.max_steps:
+            self._warm_up()
 
     def _warm_up(self) -> None:
         """Meet the run's shapes in advance. A caller's own loader has no plan, so its shapes come as they come."""
@@ -211,7 +234,7 @@ class GaudiTrainer(Trainer):
         config = self._runner.model.config  # type: ignore[union-attr]
         visible_to = [name for name in ("mask_time_indices",) if inputs.get(name) is not None]
         visible_to += [k for k in ("output_hidden_states", "output_attentions") if inputs.get(k, getattr(config, k))]
-        if self.compute_loss_func or self.label_smoother or type(self).compute_loss is not GaudiTrainer.compute_loss:
+        if self._has_custom_loss():
             visible_to.append("a custom loss")
         if visible_to:
             self._warn_once(
@@ -220,17 +243,11 @@ class GaudiTrainer(Trainer):
             )
         return not visible_to
 
+    def _has_custom_loss(self) -> bool:
+        overridden = type(self).compute_loss is not GaudiTrainer.compute_loss
+        return bool(self.compute_loss_func or self.label_smoother or overridden)
+
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
             logger.warning(message)
-
-
-@contextmanager
-def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
-    previous = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, previous)

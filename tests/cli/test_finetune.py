@@ -6,7 +6,6 @@ import jiwer
 import pytest
 import soundfile
 import torch
-from safetensors.torch import load_file
 from transformers import AutoProcessor, Wav2Vec2ForCTC, Wav2Vec2Model
 
 from optimum_gaudi.cli import main
@@ -22,6 +21,7 @@ from ..helpers import (
     read_all,
     stock_model,
     stock_transcripts,
+    weights,
     write_checkpoint,
     write_corpus,
 )
@@ -30,10 +30,6 @@ from ..helpers import (
 def held_out(corpus):
     rows = [line.split(",") for line in (corpus / "metadata.csv").read_text().splitlines() if line.endswith("test")]
     return read_all(corpus / row[0] for row in rows), [row[1] for row in rows]
-
-
-def weights(folder):
-    return load_file(folder / "model.safetensors")
 
 
 @pytest.mark.parametrize("vocabulary", ["auto", "build"])

@@ -77,7 +77,7 @@ def test_the_ladder_has_few_rungs_and_wastes_at_most_a_quarter():
 def test_a_batch_is_normalised_per_clip_and_completed_with_filler():
     clips = [ArrayClip.from_array("clip", 5 + 3 * np.random.randn(n), 16_000) for n in (500, 900)]
     dataset = SpeechDataset(clips, 16_000, True, [[4], [5, 6]])
-    (batch,) = BucketLoader(dataset, BucketSampler(plan_buckets(dataset.lengths(), 3, 1, label_lengths=[1, 2])))
+    (batch,) = BucketLoader(dataset, BucketSampler(plan_buckets(dataset.lengths, 3, 1, label_lengths=[1, 2])))
     assert batch["clips"].tolist() == [1, 0, FILLER]
     assert batch["attention_mask"].sum(-1).tolist() == [900, 500, 0]
     assert batch["labels"].tolist() == [[5, 6], [4, -100], [-100, -100]]
@@ -88,6 +88,6 @@ def test_a_batch_is_normalised_per_clip_and_completed_with_filler():
 
 def test_eight_buckets_pad_librispeech_by_at_most_15_percent(speech):
     clips = [clip for clip in Corpus.open(speech / "librispeech-mp3", Columns()).utterances if clip.duration <= 20]
-    lengths = SpeechDataset(clips, 16_000, True).lengths()
+    lengths = SpeechDataset(clips, 16_000, True).lengths
     assert len(clips) > 350
     assert 1 - sum(lengths) / padded_total(plan_buckets(lengths, 4, 8)) <= 0.15

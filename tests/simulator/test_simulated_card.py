@@ -51,7 +51,7 @@ def test_gaudi_3():
 def test_the_commands_choose_the_mode_before_torch_loads(checkpoint, corpus, tmp_path, mode, execution):
     flags = ["--hpu_mode", mode, "--recipe_cache_dir", tmp_path / "recipes"]
     other_mode = "eager" if mode == "lazy" else "lazy"
-    command = finetune_command(checkpoint, corpus, tmp_path, num_buckets=1, **RANDOMNESS)
+    command = finetune_command(checkpoint, corpus, tmp_path, max_graphs=1, **RANDOMNESS)
     trained = run_on_card(*COMMAND, *command, *flags, mode=other_mode)
     (line,) = [line for line in trained.stderr.splitlines() if "Running on" in line]
     assert f"HPU (GAUDI2, {mode} mode) in bfloat16 autocast, {execution}" in line

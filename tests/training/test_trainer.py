@@ -121,7 +121,7 @@ def test_a_broken_gaudi_config_is_refused(tmp_path, content, message):
         ({"use_habana": True, "use_cpu": True}, "contradict"),
         ({"use_cpu": True, "use_hpu_graphs_for_training": True}, "needs a Gaudi card"),
         ({"attn_implementation": "eager", "flash_attention_recompute": True}, "an option of gaudi_fused_sdpa"),
-        ({"num_buckets": 0}, "1 or more"),
+        ({"max_graphs": 0}, "1 or more"),
     ],
 )
 def test_contradictory_arguments_are_refused(tmp_path, options, message):

@@ -143,6 +143,16 @@ class Wav2Vec2ForCTC(_Model, StaticHead, stock.Wav2Vec2ForCTC):
         frames = self._frame_lengths(inputs["input_values"], inputs.get("attention_mask"))
         return self._ctc_loss(logits, inputs["labels"], frames)
 
+    def count_loss_terms(self, inputs: Mapping[str, Any]) -> int | None:
+        if self.config.ctc_loss_reduction != "mean":
+            return None
+        frames = self._frame_lengths(inputs["input_values"], inputs.get("attention_mask"))
+        return len(inputs["input_values"]) if frames is None else int((frames > 0).sum())
+
+    def has_idle_parameters(self) -> bool:
+        masks_time = self.config.apply_spec_augment and self.config.mask_time_prob > 0
+        return hasattr(self.base_model, "masked_spec_embed") and not masks_time
+
     def check_batch(self, inputs: Mapping[str, Any]) -> None:
         if isinstance(labels := inputs.get("labels"), Tensor):
             check_label_ids(labels, self.config.vocab_size)

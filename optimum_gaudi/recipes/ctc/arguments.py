@@ -5,6 +5,7 @@ from typing import Any
 
 from ...errors import UsageError
 from ...training.fields import option, switch
+from ..lora import LoraArguments
 
 _PROBABILITIES = (
     "attention_dropout",
@@ -20,7 +21,7 @@ _SPAN_LENGTHS = ("mask_time_length", "mask_feature_length")
 
 
 @dataclass
-class ModelArguments:
+class ModelArguments(LoraArguments):
     model_name_or_path: str = field(metadata={"help": "A checkpoint folder, or a name on the Hugging Face Hub."})
     tokenizer_name_or_path: str | None = option(None, "Take the vocabulary from here instead.")
     vocabulary: str = option(
@@ -45,6 +46,7 @@ class ModelArguments:
     add_adapter: bool | None = switch("Add a convolutional adapter after the encoder. Default: as it is.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in _PROBABILITIES:
             if not 0 <= getattr(self, name) <= 1:
                 raise UsageError(f"--{name} is {getattr(self, name)}. Give a probability from 0 to 1.")

@@ -70,7 +70,7 @@ def trainable_subset(dataset: SpeechDataset, model: Any, data: DataArguments) ->
     """`dataset` without the clips that are out of bounds or that CTC cannot align, which the log names."""
     assert dataset.labels is not None
     # A header's length may be one sample more than the decoder returns.
-    frame_counts = model.count_frames([length - 1 for length in dataset.lengths()])
+    frame_counts = model.count_frames([length - 1 for length in dataset.lengths])
     kept, left_out = [], defaultdict(list)
     for index, (clip, labels, frames) in enumerate(zip(dataset.clips, dataset.labels, frame_counts, strict=True)):
         if clip.duration > data.max_duration_in_seconds:

@@ -1,20 +1,22 @@
 """CTC fine-tuning, from a corpus and a checkpoint to a new checkpoint and its scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import EvalPrediction, Wav2Vec2Processor, set_seed
+from transformers import Wav2Vec2Processor, set_seed
 
 from ...checkpoints import Checkpoint
 from ...data.batching import SpeechDataset
 from ...data.utterance import Utterance
 from ...data.vocabulary import LabelEncoder
-from ...inference.scoring import error_rates
 from ...log import logger
 from ...training.arguments import GaudiTrainingArguments
-from ...training.ctc import BucketedCTCTrainer, bucket_budget, plan_dataset, token_ids_by_clip
-from ..output_folder import check_output_folder, forget_earlier_run
+from ...training.ctc import CTCTrainer
+from ..lora import with_lora
+from ..model_card import RunDescription
+from ..output_folder import check_output_folder
+from ..run import log_plan, run
 from .arguments import DataArguments, ModelArguments
 from .clips import select_clips, trainable_subset
 from .model import load_model
@@ -22,8 +24,7 @@ from .model import load_model
 
 def finetune(model_args: ModelArguments, data_args: DataArguments, args: GaudiTrainingArguments) -> dict[str, float]:
     """Train and evaluate as the arguments say. Returns the metrics that all_results.json also holds."""
-    output = Path(args.output_dir)
-    check_output_folder(output, args.overwrite_output_dir, args.resume_from_checkpoint)
+    check_output_folder(Path(args.output_dir), args.overwrite_output_dir, args.resume_from_checkpoint)
     # An evaluation schedule sets do_eval, but it does not mean "evaluate only".
     train_clips, eval_clips = select_clips(data_args, args.do_train or args.eval_strategy != "no", args.do_eval)
 
@@ -34,38 +35,25 @@ def finetune(model_args: ModelArguments, data_args: DataArguments, args: GaudiTr
     train_set = eval_set = None
     if train_clips:
         train_set = trainable_subset(_labelled(train_clips, feature_extractor, encoder), model, data_args)
-        _log_plan("Training", train_set, args.train_batch_size, args)
+        log_plan(train_set, args, training=True)
     if eval_clips:
         eval_set = _labelled(eval_clips, feature_extractor, encoder)
-        _log_plan("Evaluation", eval_set, args.eval_batch_size, args)
+        log_plan(eval_set, args, training=False)
     elif not args.do_train:
         logger.warning("The corpus has no held-out test or validation split, so this run reports no WER.")
     if data_args.preprocessing_only:
         return {}
 
-    trainer = BucketedCTCTrainer(
-        model=model,
+    trainer = CTCTrainer(
+        model=with_lora(model, model_args, ["lm_head"], args.is_sharded),
         args=args,
         train_dataset=train_set,
         eval_dataset=eval_set,
         processing_class=Wav2Vec2Processor(feature_extractor=feature_extractor, tokenizer=encoder.tokenizer),
-        compute_metrics=_scorer(_texts(eval_clips), encoder),
+        ignored_characters=encoder.ignored,
     )
-    metrics: dict[str, float] = {}
-    if train_set is not None:
-        if args.resume_from_checkpoint is None and args.should_save:
-            forget_earlier_run(output, keep=Path(checkpoint.name))
-        metrics |= trainer.train(args.resume_from_checkpoint).metrics | {"train_samples": len(train_set)}
-        trainer.save_model()
-        if args.should_save:
-            feature_extractor.save_pretrained(output)  # Its own file is the one that transformers 4 reads.
-        trainer.save_metrics("train", metrics)
-        trainer.save_state()
-    if eval_set is not None:
-        scores = trainer.evaluate() | {"eval_samples": len(eval_set)}
-        trainer.save_metrics("eval", scores)
-        metrics |= scores
-    return metrics
+    corpus = data_args.dataset_dir or data_args.dataset_name
+    return run(trainer, RunDescription("automatic-speech-recognition", checkpoint.name, corpus))
 
 
 def _texts(utterances: Sequence[Utterance]) -> list[str]:
@@ -75,21 +63,3 @@ def _texts(utterances: Sequence[Utterance]) -> list[str]:
 def _labelled(utterances: Sequence[Utterance], feature_extractor: Any, encoder: LabelEncoder) -> SpeechDataset:
     labels = [encoder.encode(text) for text in _texts(utterances)]
     return SpeechDataset(utterances, feature_extractor.sampling_rate, feature_extractor.do_normalize, labels)
-
-
-def _scorer(references: Sequence[str], encoder: LabelEncoder) -> Callable[[EvalPrediction], dict[str, float]]:
-    def score(prediction: EvalPrediction) -> dict[str, float]:
-        rows = token_ids_by_clip(prediction.predictions, prediction.label_ids)
-        return error_rates(references, [encoder.tokenizer.decode(ids) for ids in rows], encoder.ignored)
-
-    return score
-
-
-def _log_plan(phase: str, dataset: SpeechDataset, rows: int, args: GaudiTrainingArguments) -> None:
-    plan = plan_dataset(dataset, rows, bucket_budget(args), args.world_size)
-    widths = ", ".join(f"{shape.samples / dataset.sampling_rate:.1f}" for shape in reversed(plan.shapes))
-    minutes = plan.real_samples / dataset.sampling_rate / 60
-    logger.info(
-        f"{phase}: {len(dataset)} clips, {minutes:.1f} min, in buckets of {rows} x {widths} s; "
-        f"{plan.padding:.1%} padding."
-    )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...checkpoints import Checkpoint
-from ...data.vocabulary import LabelEncoder, build_tokenizer, list_characters
+from ...data.vocabulary import LabelEncoder, build_tokenizer, check_ctc_head, list_characters
 from ...errors import UsageError, some_of
 from ...log import logger
 from .arguments import DataArguments, ModelArguments
@@ -25,11 +25,8 @@ def load_model(
     if new_head:
         config.update({name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")})
         config.vocab_size = len(tokenizer)
-    elif config.pad_token_id != tokenizer.pad_token_id:
-        raise UsageError(
-            f"{checkpoint.name} has the CTC blank at {config.pad_token_id} in its config but at "
-            f"{tokenizer.pad_token_id} in its tokenizer. Correct pad_token_id, or use --vocabulary build."
-        )
+    else:
+        check_ctc_head(config, tokenizer, checkpoint.name)
 
     model, missing = checkpoint.ctc_model(config, new_head=new_head)
     if missing := [name for name in missing if not (new_head and name.startswith("lm_head."))]:

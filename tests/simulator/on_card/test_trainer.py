@@ -13,7 +13,7 @@ from transformers import TrainerCallback, Wav2Vec2ForSequenceClassification
 from optimum_gaudi import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
 from optimum_gaudi.cli import main
 from optimum_gaudi.errors import UsageError
-from optimum_gaudi.training.ctc import BucketedCTCTrainer
+from optimum_gaudi.training.bucketed import BucketedTrainer
 
 from ...hardware.helpers import UNGRAPHED, best_runner, on_card
 from ...helpers import (
@@ -42,7 +42,7 @@ def trainer_for(tmp_path, model, config=None, dataset=None, **options):
 
 
 def test_warm_up_goes_from_the_largest_shape_and_changes_nothing(checkpoint, corpus, tmp_path, monkeypatch, caplog):
-    warm_up, states = BucketedCTCTrainer._warm_up, []
+    warm_up, states = BucketedTrainer._warm_up, []
 
     def snapshot(trainer):
         weights = {name: value.cpu().clone() for name, value in trainer.model.state_dict().items()}
@@ -54,8 +54,8 @@ def test_warm_up_goes_from_the_largest_shape_and_changes_nothing(checkpoint, cor
         warm_up(trainer)
         snapshot(trainer)
 
-    monkeypatch.setattr(BucketedCTCTrainer, "_warm_up", watched)
-    finetune(checkpoint, corpus, tmp_path, "hpu", num_buckets=3, **RANDOMNESS | FAST)
+    monkeypatch.setattr(BucketedTrainer, "_warm_up", watched)
+    finetune(checkpoint, corpus, tmp_path, "hpu", max_graphs=3, **RANDOMNESS | FAST)
     assert_close(*states, 0)
     widths = re.findall(r"Warmed up training on 4 x (\d+) samples in .* GB in use", caplog.text)
     assert list(map(int, widths)) == sorted(set(map(int, widths)), reverse=True) and len(widths) == 3
@@ -65,8 +65,8 @@ def test_warm_up_goes_from_the_largest_shape_and_changes_nothing(checkpoint, cor
 @lazy
 def test_the_graph_cache_holds_the_whole_plan_or_the_plan_shrinks(checkpoint, tmp_path):
     corpus = write_corpus(tmp_path / "corpus", [("abcd" * 4)[:n] for n in range(1, 14)], 0)
-    flags = {"num_buckets": 13, "per_device_train_batch_size": 1, "max_steps": 13}
-    for name, limit, expected in (("all", {}, 13), ("few", {"max_hpu_graphs": 2}, 2)):
+    flags = {"max_graphs": None, "per_device_train_batch_size": 1, "max_steps": 13}
+    for name, limit, expected in (("all", {"max_graphs": 13}, 13), ("few", {"max_hpu_graphs": 2}, 2)):
         with watch() as run:
             finetune(checkpoint, corpus, tmp_path / name, "hpu", **flags | limit)
         assert (run["capture"], run["uncaptured"]) == (expected, 0)
@@ -188,7 +188,7 @@ def test_running_out_of_memory_names_the_flags_that_help(checkpoint, corpus, tmp
         torch.ops.simulated_gaudi.limit_memory(2**62)
     line = capsys.readouterr().err.splitlines()[-1]
     assert "ran out of memory" in line and "--per_device_train_batch_size" in line
-    assert ("--num_buckets" in line) == is_lazy()
+    assert ("--max_graphs" in line) == is_lazy()
 
 
 def test_a_callers_ragged_batches_meet_a_bounded_set_of_shapes(tmp_path):

@@ -17,7 +17,7 @@ def test_the_graph_ends_at_the_logits_and_the_loss_is_still_stocks():
 
 
 def test_finetuning_names_its_fallbacks_and_compiles_nothing_per_batch(checkpoint, corpus, tmp_path, steps, caplog):
-    finetune(checkpoint, corpus, tmp_path, "hpu", bf16=True, max_steps=10, num_buckets=1, **RANDOMNESS)
+    finetune(checkpoint, corpus, tmp_path, "hpu", bf16=True, max_steps=10, max_graphs=1, **RANDOMNESS)
     why = "first-generation Gaudi" if GENERATION == "GAUDI" else "the bridge lacks the fused kernel"
     assert f"attention: torch SDPA ({why}); CTC loss: torch, on the host ({why})" in caplog.text
     del steps[0]["recipe"], steps[1]["recipe"]  # The optimizer's: without its state, and with it.

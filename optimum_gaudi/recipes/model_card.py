@@ -1,0 +1,113 @@
+"""The README.md and the picture of the curves that a run leaves beside its model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import ModelCardData
+
+from ..backends import select_backend
+from ..errors import UsageError, import_extra
+from ..log import logger
+from ..version import __version__
+
+History = Sequence[Mapping[str, Any]]
+
+_MARK = "<!-- Written by optimum-gaudi. Delete this line to keep your changes when the run is repeated. -->"
+_CURVES = "training_curves.png"
+_SHARES = {"eval_wer": "WER", "eval_cer": "CER", "eval_accuracy": "Accuracy"}
+_LOSSES = {"loss": "Training loss", "eval_loss": "Evaluation loss"}
+
+
+@dataclass(frozen=True)
+class RunDescription:
+    task: str | None
+    """The name of the transformers pipeline that runs the result."""
+    base_model: str
+    corpus: str
+
+
+def write_model_card(
+    folder: Path, run: RunDescription, trainer: Any, history: History, metrics: Mapping[str, float]
+) -> None:
+    if not any("eval_loss" in row and row["step"] == trainer.state.global_step for row in history):
+        step = trainer.state.best_global_step if trainer.args.load_best_model_at_end else None
+        history = [*history, {"step": step or trainer.state.global_step, **metrics}]
+    try:
+        _draw_curves(folder / _CURVES, history)
+        picture = [f"![Loss and scores by step]({_CURVES})"]
+    except UsageError as error:
+        logger.warning("%s", error)
+        picture = []
+
+    card = folder / "README.md"
+    if card.exists() and _MARK not in card.read_text(encoding="utf-8", errors="replace"):
+        logger.info("%s is yours, so no model card was written.", card)
+        return
+    on_hub = not Path(run.base_model).exists()
+    header = ModelCardData(
+        library_name="transformers",
+        pipeline_tag=run.task,
+        base_model=run.base_model if on_hub else None,
+        tags=["optimum-gaudi"],
+    )
+    name, base = folder.resolve().name, run.base_model if on_hub else Path(run.base_model).resolve().name
+    corpus = Path(run.corpus).resolve().name if Path(run.corpus).exists() else run.corpus
+    usage = f'```python\nfrom transformers import pipeline\n\npipeline("{run.task}", model="{name}")("clip.wav")\n```'
+    parts = [
+        f"---\n{header.to_yaml()}\n---\n{_MARK}",
+        f"# {name}",
+        f"`{base}`, trained on `{corpus}`. It is a plain transformers checkpoint.",
+        *[usage] * (run.task is not None),
+        "## Results",
+        _table(_results(metrics)),
+        *picture,
+        "## Training",
+        _table(_settings(trainer, metrics)),
+    ]
+    card.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _results(metrics: Mapping[str, float]) -> dict[str, str]:
+    losses = {"train_loss": "Mean training loss", "eval_loss": "Evaluation loss"}
+    results = {label: f"{metrics[name]:.2%}" for name, label in _SHARES.items() if name in metrics}
+    results |= {label: f"{metrics[name]:.4g}" for name, label in losses.items() if name in metrics}
+    return results | {"Evaluation clips": str(metrics.get("eval_samples", "none"))}
+
+
+def _settings(trainer: Any, metrics: Mapping[str, float]) -> dict[str, str]:
+    args, state = trainer.args, trainer.state
+    batch = f"{args.batch_seconds:g} s" if args.batch_seconds else f"{args.per_device_train_batch_size} clips"
+    best = f", the weights of step {state.best_global_step} kept" if args.load_best_model_at_end else ""
+    return {
+        "Clips": str(metrics["train_samples"]),
+        "Steps": f"{state.global_step} ({state.epoch:.3g} epochs){best}",
+        "Batch": f"{batch} x {args.gradient_accumulation_steps} accumulated x {args.world_size} devices",
+        "Learning rate": f"{args.learning_rate:g}, {args.lr_scheduler_type.value} schedule",
+        "Seed": str(args.seed),
+        "Device": f"{select_backend(args.device.type).name}, {'bf16 autocast' if args.bf16 else 'fp32'}",
+        "Software": f"optimum_gaudi {__version__}, transformers {transformers.__version__}, torch {torch.__version__}",
+    }
+
+
+def _table(rows: Mapping[str, str]) -> str:
+    return "\n".join(["| | |", "| --- | --- |", *(f"| {name} | {value} |" for name, value in rows.items())])
+
+
+def _draw_curves(path: Path, history: History) -> None:
+    # A bare Figure, as pyplot would pick a window system and keep state in the caller's process.
+    figure = import_extra("matplotlib.figure", "plot", "The picture of the curves").Figure((9, 3.4), layout="tight")
+    for axes, (series, scale, unit) in zip(
+        figure.subplots(1, 2), ((_LOSSES, 1, "Loss"), (_SHARES, 100, "%")), strict=True
+    ):
+        for name, label in series.items():
+            if points := [(row["step"], scale * row[name]) for row in history if name in row]:
+                axes.plot(*zip(*points, strict=True), marker="." if len(points) < 60 else None, label=label)
+        axes.set(xlabel="Step", ylabel=unit, xlim=(0, None), ylim=(0, None))
+        axes.grid(alpha=0.3)
+        if axes.lines:
+            axes.legend()
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,52 @@
+"""What every recipe does once its trainer is built: train, save, evaluate and report."""
+
+import copy
+from pathlib import Path
+
+from ..data.batching import SpeechDataset
+from ..log import logger
+from ..training.arguments import GaudiTrainingArguments
+from ..training.bucketed import BucketedTrainer, plan_dataset
+from ..training.checkpoint_store import explained_if_unwritable
+from .model_card import RunDescription, write_model_card
+from .output_folder import forget_earlier_run
+
+
+def log_plan(dataset: SpeechDataset, args: GaudiTrainingArguments, training: bool) -> None:
+    plan = plan_dataset(dataset, args, training)
+    logger.info("%s: %s", "Training" if training else "Evaluation", plan.describe(dataset.sampling_rate))
+
+
+def run(trainer: BucketedTrainer, description: RunDescription) -> dict[str, float]:
+    """Train and evaluate on whichever datasets `trainer` has. Returns the metrics that all_results.json also holds."""
+    args, output = trainer.args, Path(trainer.args.output_dir)
+    metrics: dict[str, float] = {}
+    if trainer.train_dataset is not None:
+        if not args.resume_from_checkpoint and args.should_save:
+            forget_earlier_run(output, keep=Path(description.base_model))
+        metrics |= trainer.train(args.resume_from_checkpoint).metrics | {"train_samples": len(trainer.train_dataset)}
+        with explained_if_unwritable(output):
+            _save_model(trainer, output)
+            trainer.save_metrics("train", metrics)
+            trainer.save_state()
+    history = list(trainer.state.log_history)
+    if trainer.eval_dataset is not None:
+        scores = trainer.evaluate() | {"eval_samples": len(trainer.eval_dataset)}
+        trainer.save_metrics("eval", scores)
+        metrics |= scores
+    if trainer.train_dataset is not None and args.should_save:
+        write_model_card(output, description, trainer, history, metrics)
+    return metrics
+
+
+def _save_model(trainer: BucketedTrainer, output: Path) -> None:
+    """A plain transformers checkpoint. After LoRA it has the merged weights, and peft's own files are in adapter/."""
+    if not hasattr(trainer.model, "merge_and_unload"):
+        trainer.save_model()
+    elif trainer.args.should_save:
+        trainer.model.save_pretrained(output / "adapter")
+        merged = copy.deepcopy(trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False))
+        for part in (merged.cpu().merge_and_unload(), trainer.processing_class, trainer.gaudi_config):
+            part.save_pretrained(output)
+    if trainer.args.should_save and hasattr(trainer.processing_class, "feature_extractor"):
+        trainer.processing_class.feature_extractor.save_pretrained(output)  # transformers 4 reads only its own file.
