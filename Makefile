@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
+PARALLEL ?= -n 2 --dist worksteal
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+# Only the modules in use get compiled, by their first import. Without that, each start takes 10 s longer.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-matrix test-hpu recipe-hpu lint format
 
@@ -17,13 +20,14 @@ $(READY): setup.py
 		$(PYTHON) -m venv $(VENV) && echo 'torch==2.13.0' > $(VENV)/torch.txt; \
 	fi
 	$(BIN)/python -m pip install --quiet --no-compile -r $(VENV)/torch.txt -e '.[$(EXTRAS)]' $(PINS)
+	$(BIN)/python -c 'import optimum_gaudi.recipes.ctc'
 	touch $@
 
 demo: $(READY)
 	$(BIN)/python examples/demo/run_demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -m 'not slow'
+	$(BIN)/python -m pytest $(PARALLEL) -m 'not slow'
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow
@@ -40,7 +44,7 @@ test-matrix: $(addprefix test-transformers-,$(RELEASES))
 test-transformers-%:
 	$(MAKE) install VENV=$(VENV)/matrix/$* EXTRAS=test PINS="$(or $(PINS_$*),transformers==$*)"
 	$(if $(filter 4.55.%,$*),$(VENV)/matrix/$*/bin/python -m pip install --quiet --no-deps optimum-habana==1.21.2)
-	$(VENV)/matrix/$*/bin/python -m pytest -m 'not slow' $(MATRIX_TESTS)
+	$(VENV)/matrix/$*/bin/python -m pytest $(PARALLEL) -m 'not slow' $(MATRIX_TESTS)
 
 # The bridge's mode is fixed for a process, so the device tests run once in each.
 HPU_MODES ?= lazy eager

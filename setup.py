@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "optimum_gaudi" / "version.py").read_text())
 EXTRAS = {"lora": ["peft>=0.15"], "plot": ["matplotlib"], "tensorboard": ["tensorboard"]}
-TEST = [*(package for extra in EXTRAS.values() for package in extra), "hypothesis", "pytest", "scipy"]
+TEST = [*(package for extra in EXTRAS.values() for package in extra), "hypothesis", "pytest", "pytest-xdist", "scipy"]
 
 setup(
     name="optimum-gaudi",

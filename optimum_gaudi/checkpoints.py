@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoFeatureExtractor, AutoModelForCTC, Auto
 from transformers.utils import cached_file
 
 from .adapter import PORTS, ensure_adapted
+from .compat import unpartitioned
 from .errors import UsageError, first_line
 
 
@@ -58,7 +59,10 @@ class Checkpoint:
 
         With `new_head`, the checkpoint's own CTC head is discarded, even where its size fits.
         """
-        with self._explained("weights of", "Check that model.safetensors is whole and matches config.json"):
+        with (
+            self._explained("weights of", "Check that model.safetensors is whole and matches config.json"),
+            unpartitioned(),
+        ):
             model, report = AutoModelForCTC.from_pretrained(
                 self.name,
                 config=config,

@@ -10,6 +10,7 @@ from typing import Any
 import transformers
 from packaging.version import Version
 from torch import nn
+from transformers.integrations import deepspeed
 from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2PreTrainedModel
 
 from .log import logger
@@ -35,6 +36,16 @@ def drop_hub_kernels(model: nn.Module) -> None:
     for module in model.modules():
         if getattr(module, "use_kernels", False):
             module.use_kernels = False  # type: ignore[assignment]
+
+
+@contextmanager
+def unpartitioned() -> Iterator[None]:
+    """Load models whole; ZeRO-3 partitions them when training starts. Its own loading trips over the weight norm."""
+    config, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = config
 
 
 @cache

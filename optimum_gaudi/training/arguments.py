@@ -12,6 +12,7 @@ from ..backends.options import environment_switch
 from ..compat import CHECKPOINTING_MAY_BE_REENTRANT, STOCK_ARGUMENT_DEFAULTS, precision_of
 from ..errors import UsageError
 from ..models.attention import FUSED_SDPA
+from .distributed import check_sharding
 from .fields import option, switch
 from .legacy_arguments import LegacyArguments
 
@@ -97,6 +98,7 @@ class GaudiTrainingArguments(LegacyArguments):
             self._prepare_for_card()
         with precision_of(self):
             super().__post_init__()
+        check_sharding(self)
 
     @property
     def is_sharded(self) -> bool:

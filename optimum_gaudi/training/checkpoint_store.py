@@ -104,7 +104,7 @@ def explained_if_unwritable(folder: Path) -> Iterator[None]:
         yield
     except (OSError, RuntimeError, SafetensorError) as error:
         # torch.save reports a full disk as a RuntimeError from its archive writer.
-        if isinstance(error, RuntimeError) and not re.search("inline_container|PytorchStreamWriter", str(error)):
+        if isinstance(error, RuntimeError) and not re.search("inline_container|StreamWriter|iostream", str(error)):
             raise
         raise UsageError(
             f"Cannot write {folder} ({first_line(error)}). Earlier checkpoints are whole: free some disk space, "

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 from accelerate import DistributedType, PartialState
+from transformers.training_args import ParallelMode
 
 from ..errors import UsageError
 from ..models.port import static_head
@@ -30,9 +32,13 @@ def fsdp_allowed_on_cpu(args: Any) -> Iterator[None]:
             state.distributed_type = DistributedType.MULTI_CPU
 
 
-def check_sharding(trainer: Any) -> None:
-    if trainer.args.is_sharded and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+def check_sharding(args: Any) -> None:
+    """Call it once the arguments have joined the process group, and before a model is loaded."""
+    if args.is_sharded and args.parallel_mode != ParallelMode.DISTRIBUTED:
         raise UsageError(
             "FSDP or DeepSpeed was asked for, but this process is not part of a distributed run. "
             "Start it with torchrun or examples/gaudi_spawn.py, or drop --fsdp and --deepspeed."
         )
+    if args.deepspeed and args.use_cpu:
+        # On other devices accelerate does this. Without it DeepSpeed counts one rank.
+        import_module("deepspeed").init_distributed("gloo", auto_mpi_discovery=False)

@@ -21,7 +21,7 @@ from .arguments import GaudiTrainingArguments
 from .best import BestCheckpointCallback
 from .callbacks import DeviceCallback, ProfilerCallback, ThroughputCallback
 from .config import GaudiConfig
-from .distributed import check_sharding, choose_ddp_options, fsdp_allowed_on_cpu
+from .distributed import choose_ddp_options, fsdp_allowed_on_cpu
 from .optimizer import FusedUpdate
 from .padding import BatchPadder, cut_logits
 from .setup import apply_gaudi_config, check_vocabulary, choose_execution, configure_kernels, memory_remedy
@@ -90,7 +90,6 @@ class GaudiTrainer(GuardedTrainer):
             optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
-        check_sharding(self)
         check_vocabulary(self.model, processing_class)
         if args.load_best_model_at_end:
             self.add_callback(BestCheckpointCallback())

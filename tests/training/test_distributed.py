@@ -165,9 +165,8 @@ def test_sigterm_to_one_rank_stops_both_and_they_resume_exactly(checkpoint, corp
     assert_close(weights(tmp_path / "b"), weights(tmp_path / "a"), 0)
 
 
-def test_sharding_without_a_launcher_is_refused(checkpoint, corpus, tmp_path, capsys):
-    words = command(checkpoint, corpus, tmp_path, **FSDP)
-    assert run_processes(run, words) == [2]
+def test_sharding_without_a_launcher_is_refused(checkpoint, corpus, tmp_path):
+    assert run_processes(run, command(checkpoint, corpus, tmp_path, **FSDP)) == [2]
 
 
 def test_gaudi_spawn_runs_the_example_under_torchrun(checkpoint, corpus, tmp_path):

@@ -40,6 +40,15 @@ class _Model(Ported):
     def set_use_kernels(self, *args: Any, **kwargs: Any) -> None:
         """Kernels come from the backend. Loading would switch on the Hub's, which refuse a Gaudi card."""
 
+    def get_input_embeddings(self) -> None:
+        """Audio has none. Stock raises, which stops FSDP2 and peft."""
+
+    def enable_input_require_grads(self) -> None:
+        """What peft asks for under gradient checkpointing: frozen layers must still pass gradients on."""
+        projection = self.base_model.feature_projection.projection  # type: ignore[attr-defined]
+        self._require_grads_hook = projection.register_forward_hook(lambda _, __, output: output.requires_grad_())
+        self._require_grads_hooks = [self._require_grads_hook]
+
     def _as_requested(self, output: Any, return_dict: bool | None) -> Any:
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
