@@ -5,7 +5,13 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "optimum_gaudi" / "version.py").read_text())
-EXTRAS = {"lora": ["peft>=0.15"], "plot": ["matplotlib"], "tensorboard": ["tensorboard"]}
+EXTRAS = {
+    "datasets": ["datasets>=3"],
+    "lora": ["peft>=0.15"],
+    "plot": ["matplotlib"],
+    "tensorboard": ["tensorboard"],
+    "video": ["av>=13"],
+}
 TEST = [*(package for extra in EXTRAS.values() for package in extra), "hypothesis", "pytest", "pytest-xdist", "scipy"]
 
 setup(
@@ -26,6 +32,8 @@ setup(
         "jiwer>=4",
         "numpy>=1.23",
         "packaging",
+        "regex",
+        "safetensors",
         "soundfile>=0.12.1",
         "soxr>=0.3.7",
         "tqdm",

@@ -18,10 +18,10 @@ import torch
 from transformers import AutoModelForCTC, AutoProcessor
 
 from optimum_gaudi import Transcriber, adapt_model
+from optimum_gaudi.data.audio import load
 from optimum_gaudi.data.batching import Slot, SpeechDataset
 from optimum_gaudi.data.buckets import Shape, plan_buckets
-from optimum_gaudi.data.corpus import Corpus
-from optimum_gaudi.data.readers import Columns
+from optimum_gaudi.data.corpus import Corpus, ReadOptions
 from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.data.vocabulary import LabelEncoder
 
@@ -86,7 +86,7 @@ def compare_transcription(clips: list[Utterance], processor: Any, dtype: torch.d
     @torch.inference_mode()
     def stock(group: list[Utterance]) -> None:
         for clip in group:
-            values = processor(audio=clip.load(RATE), sampling_rate=RATE, return_tensors="pt").input_values
+            values = processor(audio=load(clip, RATE), sampling_rate=RATE, return_tensors="pt").input_values
             processor.decode(model(values.to(dtype)).logits[0].argmax(-1))
 
     def ours(group: list[Utterance]) -> None:
@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--only", choices=["training", "transcription"])
     options = parser.parse_args()
-    clips = [clip for clip in Corpus.open(options.corpus, Columns()).utterances if clip.duration <= MAX_SECONDS]
+    clips = [clip for clip in Corpus.open(options.corpus, ReadOptions()).select() if clip.duration <= MAX_SECONDS]
     processor, dtype = AutoProcessor.from_pretrained(MODEL), getattr(torch, options.dtype)
     if options.only != "training":
         compare_transcription(clips[:: max(len(clips) // 48, 1)], processor, dtype)

@@ -11,6 +11,7 @@ from .version import __version__
 
 if TYPE_CHECKING:
     from .adapter import adapt_model, adapt_transformers_to_gaudi, restore_transformers
+    from .api import evaluate, finetune
     from .inference.transcriber import Transcriber
     from .training.arguments import GaudiTrainingArguments
     from .training.config import GaudiConfig
@@ -24,6 +25,8 @@ __all__ = [
     "__version__",
     "adapt_model",
     "adapt_transformers_to_gaudi",
+    "evaluate",
+    "finetune",
     "restore_transformers",
 ]
 
@@ -34,6 +37,8 @@ _HOMES = {
     "Transcriber": ".inference.transcriber",
     "adapt_model": ".adapter",
     "adapt_transformers_to_gaudi": ".adapter",
+    "evaluate": ".api",
+    "finetune": ".api",
     "restore_transformers": ".adapter",
 }
 

@@ -14,8 +14,7 @@ from transformers import Wav2Vec2ForCTC
 from optimum_gaudi import Transcriber, adapt_model
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.audio import normalize
-from optimum_gaudi.data.corpus import Corpus
-from optimum_gaudi.data.readers import Columns
+from optimum_gaudi.data.corpus import Corpus, ReadOptions
 
 from .helpers import REAL_MODEL, finetune, read_all, stock_transcripts
 from .simulator import run_on_card
@@ -40,7 +39,7 @@ print(json.dumps(texts))
 
 
 def clips(folder, split=None):
-    utterances = Corpus.open(folder, Columns()).select(split)
+    utterances = Corpus.open(folder, ReadOptions()).select(split)
     return [utterance.audio for utterance in utterances], [utterance.text for utterance in utterances]
 
 

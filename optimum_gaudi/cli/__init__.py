@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..errors import UsageError
 from ..version import __version__
-from . import doctor, finetune, transcription
+from . import check, doctor, finetune, transcription
 from .parser import Parser, add_bridge_flags, apply_bridge_flags
 
 
@@ -34,6 +34,7 @@ def _run(argv: list[str]) -> int:
         finetune.add_command,
         transcription.add_transcribe,
         transcription.add_evaluate,
+        check.add_command,
         doctor.add_command,
     ):
         add_bridge_flags(add_command(commands))
@@ -57,3 +58,4 @@ def _quieten_libraries() -> None:
         logging.set_verbosity_error()
         if not sys.stderr.isatty():
             logging.disable_progress_bar()
+            os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")

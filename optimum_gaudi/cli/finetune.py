@@ -41,7 +41,7 @@ def parse(argv: list[str], device: str = "auto") -> tuple[Any, Any, Any]:
     from transformers import HfArgumentParser
 
     from ..backends import select_backend
-    from ..recipes.ctc import DataArguments, ModelArguments
+    from ..recipes.ctc import TRAINING_DEFAULTS, DataArguments, ModelArguments
     from ..training.arguments import GaudiTrainingArguments
 
     class DataclassParser(HfArgumentParser, Parser):
@@ -50,7 +50,7 @@ def parse(argv: list[str], device: str = "auto") -> tuple[Any, Any, Any]:
     parser = DataclassParser(
         (ModelArguments, DataArguments, GaudiTrainingArguments), prog="optimum-gaudi finetune", description=_SUMMARY
     )
-    parser.set_defaults(logging_steps=25, metric_for_best_model="wer")
+    parser.set_defaults(**TRAINING_DEFAULTS)
     if {"-h", "--help"} & set(argv):
         add_bridge_flags(parser)  # Only to list them: they have been applied.
     if device != "auto":

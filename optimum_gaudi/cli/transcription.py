@@ -3,32 +3,44 @@
 import argparse
 import json
 import sys
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .corpus import DATA_HELP, add_corpus_flags, read_options
 from .parser import Parser
+
+# The flags that change a transcript, apart from rounding.
+_SETTINGS = ("channel", "window_seconds")
 
 
 def add_transcribe(commands: Any) -> Parser:
     parser = commands.add_parser("transcribe", help="turn audio files, folders or a corpus into text")
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="an audio file, a folder of them, or a corpus")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="an audio or video file, a folder, or a corpus")
     _add_model_flags(parser)
-    parser.flag("format", choices=["txt", "jsonl"], help="default: as --output ends, else txt")
-    parser.flag("output", type=Path, help="a folder, or a file that ends in .txt or .jsonl; default: standard output")
-    parser.flag("overwrite", action="store_true", help="replace files that --output already holds")
+    parser.flag("format", choices=["txt", "jsonl", "srt", "vtt"], help="default: as --output ends, else txt")
+    parser.flag("output", type=_path, help="a folder, or a file that ends in a format's name; default: standard output")
+    parser.flag("overwrite", action="store_true", help="replace what --output holds, instead of skipping finished work")
     parser.flag("split", help="only this split of a corpus, or several joined with +")
+    add_corpus_flags(parser, with_text=False)
     parser.set_defaults(run=_transcribe)
     return parser
 
 
 def add_evaluate(commands: Any) -> Parser:
     parser = commands.add_parser("evaluate", help="word and character error rates on a corpus")
-    parser.add_argument("data", metavar="DATA", help="a folder in the LibriSpeech layout, or one with a metadata.csv")
+    parser.add_argument("data", metavar="DATA", help=DATA_HELP)
     _add_model_flags(parser)
-    parser.flag("text_column_name", metavar="NAME", help="default: text, sentence, transcription or transcript")
     parser.flag("split", help="a split, or several joined with +; default: test, else validation, else all")
+    add_corpus_flags(parser, with_text=True)
+    parser.flag(
+        "normalization", choices=["standard", "none"], default="standard", help="none counts case and punctuation"
+    )
+    parser.flag("worst", type=int, default=5, metavar="N", help="show the N clips with most errors; default: 5")
+    parser.flag("output", type=_path, metavar="FILE", help="write each clip's result to this .csv or .jsonl file")
+    parser.flag("overwrite", action="store_true", help="replace that file")
     parser.flag("json", action="store_true", help="print the result as one JSON object")
     parser.set_defaults(run=_evaluate)
     return parser
@@ -41,7 +53,11 @@ def _add_model_flags(parser: Parser) -> None:
     )
     parser.flag("batch_size", type=int, metavar="N", help="clips per batch; default: what suits the device")
     parser.flag("no_graphs", action="store_true", help="on a card, use neither HPU graphs nor torch.compile")
-    parser.flag("audio_column_name", metavar="NAME", help="default: file_name, audio or path")
+    parser.flag("window_seconds", type=float, metavar="S", help="hear longer clips in windows of this length")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _loader(options: argparse.Namespace) -> Callable[[], Any]:
@@ -54,35 +70,49 @@ def _loader(options: argparse.Namespace) -> Callable[[], Any]:
         dtype=options.dtype,
         batch_size=options.batch_size,
         graphs=not options.no_graphs,
+        window_seconds=options.window_seconds,
     )
 
 
-def _transcribe(options: argparse.Namespace) -> None:
+def _transcribe(options: argparse.Namespace) -> int:
     from ..recipes.transcription import transcribe
 
-    transcribe(
+    model = str(Path(options.model).resolve()) if Path(options.model).exists() else options.model
+    failures = transcribe(
         options.inputs,
         _loader(options),
         sys.stdout,
+        read_options(options),
+        {"model": model} | {name: getattr(options, name) for name in _SETTINGS},
         split=options.split,
-        audio_column=options.audio_column_name,
         format=options.format,
-        output=options.output and options.output.expanduser(),
+        output=options.output,
         overwrite=options.overwrite,
     )
+    return int(failures > 0)
 
 
-def _evaluate(options: argparse.Namespace) -> None:
-    from ..data.readers import Columns
+def _evaluate(options: argparse.Namespace) -> int:
     from ..recipes.transcription import evaluate
 
-    columns = Columns(options.audio_column_name, options.text_column_name)
-    result = evaluate(options.data, _loader(options), split=options.split, columns=columns)
-    if options.json:
-        print(json.dumps(result))
-        return
-    print(f"WER {result['wer']:.2%}, CER {result['cer']:.2%} on {result['clips']} clips")
-    print(
-        f"{result['audio_seconds']:.1f} s of audio at {result['rtfx']:.1f} times real time; "
-        f"{result['shapes']} shapes, {result['padding']:.1%} padding"
-    )
+    passed_on = {name: getattr(options, name) for name in ("split", "normalization", "worst", "output", "overwrite")}
+    result = evaluate(options.data, _loader(options), read_options(options), **passed_on)
+    print(json.dumps(result) if options.json else _as_text(result))
+    return int(bool(result["failed"]))
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    lines = [
+        "WER {wer:.2%}, CER {cer:.2%} on {clips} clips",
+        "{substitutions} substitutions, {deletions} deletions and {insertions} insertions in {words} words",
+        "{audio_seconds:.1f} s of audio at {rtfx:.1f} times real time; {shapes} shapes, {padding:.1%} padding",
+        "Text normalization {normalization}",
+    ]
+    lines = [line.format(**result) for line in lines]
+    if result["failed"]:
+        lines.append(f"{len(result['failed'])} more clips could not be scored, and are in none of these figures")
+    for row in result["worst"]:
+        alignment = "\n".join(row["alignment"].splitlines()[:12])
+        errors = row["substitutions"] + row["deletions"] + row["insertions"]
+        lines += ["", f"{row['id']}: {errors} errors in {row['words']} words", textwrap.indent(alignment, "  ")]
+    return "\n".join(lines)

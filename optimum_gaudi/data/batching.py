@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from .audio import Clip, Waveform, normalize, sample_count
+from .audio import Clip, Waveform, load, normalize, sample_count
 from .buckets import BucketPlan, Shape
+from .decoders import AudioError
 
 FILLER = -1
 """The clip index of a row that only completes a batch."""
@@ -29,6 +30,8 @@ class Row(NamedTuple):
     slot: Slot
     waveform: Waveform
     labels: Sequence[int] | None
+    problem: str | None = None
+    """Why the clip could not be decoded. The row is then as empty as filler."""
 
 
 class BucketSampler(Sampler[list[Slot]]):
@@ -77,14 +80,18 @@ class SpeechDataset(Dataset[Row]):
         return None if self.labels is None else [max(len(labels), 1) for labels in self.labels]
 
     def __getitem__(self, slot: Slot) -> Row:
+        empty = Row(slot, np.zeros(0, np.float32), None if self.labels is None else [])
         if slot.clip == FILLER:
-            return Row(slot, np.zeros(0, np.float32), None if self.labels is None else [])
-        waveform = self.clips[slot.clip].load(self.sampling_rate)
+            return empty
+        try:
+            waveform = load(self.clips[slot.clip], self.sampling_rate)
+        except AudioError as error:
+            return empty._replace(problem=str(error))
         labels = None if self.labels is None else self.labels[slot.clip]
         return Row(slot, normalize(waveform) if self.do_normalize else waveform, labels)
 
-    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        """Model inputs padded to the rows' shape, and under "clips" each row's index in the dataset."""
+    def collate(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """Model inputs padded to the rows' shape, under "clips" each row's index, and any "problems" by index."""
         shape = rows[0].slot.shape
         values = np.zeros((shape.rows, shape.samples), np.float32)
         mask = np.zeros((shape.rows, shape.samples), bool)
@@ -97,7 +104,9 @@ class SpeechDataset(Dataset[Row]):
         batch = {"input_values": values, "attention_mask": mask, "clips": np.array([row.slot.clip for row in rows])}
         if rows[0].labels is not None:
             batch["labels"] = labels
-        return {name: torch.from_numpy(array) for name, array in batch.items()}
+        problems = {row.slot.clip: row.problem for row in rows if row.problem}
+        tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in batch.items()}
+        return tensors | ({"problems": problems} if problems else {})
 
     def filler_batch(self, shape: Shape) -> dict[str, Tensor]:
         """A batch of `shape` with no clip in it."""

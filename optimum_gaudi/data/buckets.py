@@ -102,18 +102,6 @@ def plan_buckets(
     return BucketPlan(tuple(buckets), sum(lengths), replicas)
 
 
-def plan_tight_batches(lengths: Sequence[int], max_rows: int, max_samples: float) -> BucketPlan:
-    """One bucket per batch of similar clips, with no filler: for devices on which a new shape is free."""
-    order = np.argsort(-np.asarray(lengths, dtype=np.int64), kind="stable")
-    buckets, first = [], 0
-    while first < len(order):
-        width = lengths[order[first]]
-        members = order[first : first + max(1, int(min(max_rows, max_samples / max(width, 1))))]
-        buckets.append(Bucket(Shape(len(members), width), members))
-        first += len(members)
-    return BucketPlan(tuple(buckets), sum(lengths))
-
-
 def round_up_to_ladder(size: int, smallest: int, rungs: int = 4) -> int:
     """The next of a few sizes: `rungs` even steps per doubling. With 4, `smallest` times 1, 1.25, ..., 2, 2.5, ..."""
     octave = smallest

@@ -1,11 +1,15 @@
 """Turning transcripts into CTC labels: with a checkpoint's vocabulary, or one built from the text."""
 
 import json
+import re
 import tempfile
 import unicodedata
+from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +26,11 @@ def clean(text: str, ignored: str) -> str:
 
 def is_punctuation(character: str) -> bool:
     return unicodedata.category(character).startswith("P")
+
+
+@cache
+def _punctuation() -> list[str]:
+    return list(filter(is_punctuation, map(chr, range(0x20000))))
 
 
 @dataclass(frozen=True)
@@ -49,14 +58,27 @@ class LabelEncoder:
         self._known = {token for token in tokenizer.get_vocab() if len(token) == 1} | {" "}
         has_upper, has_lower = (any(map(is_case, self._known)) for is_case in (str.isupper, str.islower))
         self._case = str if has_upper == has_lower else str.upper if has_upper else str.lower
+        long_tokens = [re.escape(token) for token in tokenizer.get_vocab() if len(token) > 1]
+        self._long_token = re.compile("|".join(long_tokens) or "(?!)", re.IGNORECASE)
+        self._separators = {ord(mark): " " for mark in _punctuation() if mark not in self._known}
+        self._typecode = "B" if max(tokenizer.get_vocab().values()) < 256 else "I"
+        # Between two others, as a space at either end would be stripped.
+        self._id_of = cache(lambda character: self._tokenize(f"0{character}0")[1])
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> Sequence[int]:
         """Label ids. Unknown punctuation separates words; any other unknown character becomes the unknown token."""
-        spelled = "".join(" " if self._is_dropped(character) else character for character in self._spell(text))
-        return list(self.tokenizer(" ".join(spelled.split()), add_special_tokens=False)["input_ids"])
+        spelled = " ".join(self._spell(text).translate(self._separators).split())
+        if type(self.tokenizer) is not Wav2Vec2CTCTokenizer or self._long_token.search(spelled):
+            return array("I", self._tokenize(spelled))
+        # The tokenizer is asked once per character, not once per text: a corpus may have millions.
+        return array(self._typecode, map(self._id_of, spelled))
+
+    def _tokenize(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
 
     def coverage(self, texts: Iterable[str]) -> Coverage:
-        counts = Counter(character for text in texts for character in self._spell(text) if character != " ")
+        counts = Counter(chain.from_iterable(map(self._spell, texts)))
+        del counts[" "]
         strangers = Counter({character: n for character, n in counts.items() if character not in self._known})
         dropped = Counter({character: n for character, n in strangers.items() if self._is_dropped(character)})
         return Coverage(counts.total(), strangers - dropped, dropped)

@@ -1,28 +1,83 @@
-"""Word and character error rates."""
+"""Word and character error rates, and the text normalisation behind them."""
 
-import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import jiwer
+import regex
 
-from ..data.vocabulary import clean, is_punctuation
+from ..data.vocabulary import clean
 from ..errors import UsageError
+from .transcript import UNSPACED, join_words
 
-_LOOSE_APOSTROPHE = re.compile(r"(?<!\S)'+|'+(?!\S)")
+NORMALIZATIONS = {
+    "standard": "NFKC, case-folded, no punctuation but apostrophes in words; in unspaced scripts a character is a word",
+    "none": "NFC and single spaces only",
+}
+# Joiners stay: Persian and Indic spelling depend on them. The dot is what case folding leaves of a Turkish capital I.
+_INVISIBLE = regex.compile(r"(?![\u200b-\u200d])\p{Cf}|(?<=i)\u0307")
+_SEPARATOR = regex.compile(r"(?!')\p{P}|\u200b")
+_LOOSE_APOSTROPHE = regex.compile(r"(?<!\S)'+|'+(?!\S)")
+_UNSPACED_CHARACTER = regex.compile(rf"{UNSPACED}\p{{M}}*")
 
 
-def normalize_text(text: str, ignored: str = "") -> str:
-    """NFC, case-folded, and without punctuation other than an apostrophe inside a word."""
-    folded = unicodedata.normalize("NFC", clean(text, ignored).casefold())
-    spaced = "".join(" " if is_punctuation(character) and character != "'" else character for character in folded)
+def normalize_text(text: str, ignored: str = "", normalization: str = "standard") -> str:
+    """`text` with one space between words. Accents and vowel signs are letters, and stay."""
+    if normalization == "none":
+        return " ".join(unicodedata.normalize("NFC", text).split())
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", clean(text, ignored)).casefold())
+    spaced = _UNSPACED_CHARACTER.sub(r" \g<0> ", _SEPARATOR.sub(" ", _INVISIBLE.sub("", folded)))
     return " ".join(_LOOSE_APOSTROPHE.sub("", spaced).split())
 
 
-def error_rates(references: Sequence[str], hypotheses: Sequence[str], ignored: str = "") -> dict[str, float]:
-    """Corpus-level "wer" and "cer" as fractions. `references` are the corpus's own text, never decoded labels."""
-    expected = [normalize_text(text, ignored) for text in references]
-    if not any(expected):
+@dataclass(frozen=True, slots=True)
+class Score:
+    """One clip's errors. Both texts are normalised."""
+
+    reference: str
+    hypothesis: str
+    substitutions: int
+    deletions: int
+    insertions: int
+    words: int
+    character_errors: int
+    characters: int
+
+    @classmethod
+    def of(cls, reference: str, hypothesis: str, ignored: str = "", normalization: str = "standard") -> "Score":
+        texts = [normalize_text(text, ignored, normalization) for text in (reference, hypothesis)]
+        letters = texts if normalization == "none" else [join_words([text]) for text in texts]
+        by_word, by_letter = jiwer.process_words(*texts), jiwer.process_characters(*letters)
+        edits = (by_word.substitutions, by_word.deletions, by_word.insertions)
+        letter_errors = by_letter.substitutions + by_letter.deletions + by_letter.insertions
+        return cls(texts[0], texts[1], *edits, len(texts[0].split()), letter_errors, len(letters[0]))
+
+    @property
+    def errors(self) -> int:
+        return self.substitutions + self.deletions + self.insertions
+
+    def aligned(self) -> str:
+        """The two texts one above the other, with each edit marked."""
+        output = jiwer.process_words(self.reference, self.hypothesis)
+        picture = jiwer.visualize_alignment(output, show_measures=False, skip_correct=False, line_width=110)
+        return "\n".join(line.rstrip() for line in picture.splitlines() if line.strip() and not line.startswith("==="))
+
+
+def totals(scores: Sequence[Score]) -> dict[str, Any]:
+    """Corpus-level "wer" and "cer" as fractions, and the counts behind the first."""
+
+    def total(name: str) -> int:
+        return sum(getattr(score, name) for score in scores)
+
+    if not total("words"):
         raise UsageError("Every reference transcript is empty, so there is no error rate. Check the text column.")
-    heard = [normalize_text(text, ignored) for text in hypotheses]
-    return {"wer": float(jiwer.wer(expected, heard)), "cer": float(jiwer.cer(expected, heard))}
+    rates = {"wer": total("errors") / total("words"), "cer": total("character_errors") / total("characters")}
+    return rates | {name: total(name) for name in ("substitutions", "deletions", "insertions", "words")}
+
+
+def error_rates(references: Sequence[str], hypotheses: Sequence[str], ignored: str = "") -> dict[str, float]:
+    """`references` are the corpus's own text, never decoded labels."""
+    result = totals([Score.of(*pair, ignored) for pair in zip(references, hypotheses, strict=True)])
+    return {name: result[name] for name in ("wer", "cer")}

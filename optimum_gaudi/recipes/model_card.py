@@ -27,7 +27,7 @@ class RunDescription:
     task: str | None
     """The name of the transformers pipeline that runs the result."""
     base_model: str
-    corpus: str
+    corpus: Any
 
 
 def write_model_card(
@@ -55,7 +55,8 @@ def write_model_card(
         tags=["optimum-gaudi"],
     )
     name, base = folder.resolve().name, run.base_model if on_hub else Path(run.base_model).resolve().name
-    corpus = Path(run.corpus).resolve().name if Path(run.corpus).exists() else run.corpus
+    corpus = run.corpus if isinstance(run.corpus, str | Path) else type(run.corpus).__name__
+    corpus = Path(corpus).resolve().name if Path(corpus).exists() else corpus
     usage = f'```python\nfrom transformers import pipeline\n\npipeline("{run.task}", model="{name}")("clip.wav")\n```'
     parts = [
         f"---\n{header.to_yaml()}\n---\n{_MARK}",

@@ -1,6 +1,7 @@
 """What every recipe does once its trainer is built: train, save, evaluate and report."""
 
 import copy
+from functools import partial
 from pathlib import Path
 
 from ..data.batching import SpeechDataset
@@ -8,18 +9,25 @@ from ..log import logger
 from ..training.arguments import GaudiTrainingArguments
 from ..training.bucketed import BucketedTrainer, plan_dataset
 from ..training.checkpoint_store import explained_if_unwritable
+from .clips import Clips
 from .model_card import RunDescription, write_model_card
 from .output_folder import forget_earlier_run
 
 
-def log_plan(dataset: SpeechDataset, args: GaudiTrainingArguments, training: bool) -> None:
-    plan = plan_dataset(dataset, args, training)
-    logger.info("%s: %s", "Training" if training else "Evaluation", plan.describe(dataset.sampling_rate))
+def announce(train_set: SpeechDataset | None, eval_set: SpeechDataset | None, args: GaudiTrainingArguments) -> None:
+    for phase, dataset in (("Training", train_set), ("Evaluation", eval_set)):
+        if dataset is not None:
+            plan = plan_dataset(dataset, args, training=dataset is train_set)
+            logger.info("%s: %s", phase, plan.describe(dataset.sampling_rate))
+    if eval_set is None and not args.do_train:
+        logger.warning("The corpus has no held-out test or validation split, so this run is not evaluated.")
 
 
-def run(trainer: BucketedTrainer, description: RunDescription) -> dict[str, float]:
+def run(trainer: BucketedTrainer, clips: Clips, description: RunDescription) -> dict[str, float]:
     """Train and evaluate on whichever datasets `trainer` has. Returns the metrics that all_results.json also holds."""
     args, output = trainer.args, Path(trainer.args.output_dir)
+    clips.report(output if args.should_save else None)
+    trainer.on_bad_clip = partial(clips.report_late, output)
     metrics: dict[str, float] = {}
     if trainer.train_dataset is not None:
         if not args.resume_from_checkpoint and args.should_save:

@@ -1,15 +1,18 @@
 """Transcribing files and scoring a corpus."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
-from ..data.corpus import Corpus, gather_inputs
-from ..data.readers import Columns
-from ..data.utterance import Utterance
-from ..inference.output import TranscriptWriter
-from ..inference.scoring import error_rates
-from ..inference.transcriber import Transcriber, check_durations
+from ..data.corpus import Corpus, ReadOptions, gather_inputs
+from ..errors import UsageError, first_line
+from ..inference.evaluation import PER_CLIP_SUFFIXES, Evaluation
+from ..inference.job import Job
+from ..inference.output import check_writable_folder, open_output, refuse_to_overwrite
+from ..inference.scoring import NORMALIZATIONS
+from ..inference.transcriber import Transcriber
 from ..log import logger
 
 # Loading takes seconds, so it waits until the inputs have been checked.
@@ -20,36 +23,79 @@ def transcribe(
     inputs: Sequence[str],
     load: LoadTranscriber,
     stream: TextIO,
+    options: ReadOptions,
+    settings: Mapping[str, Any],
     *,
     split: str | None = None,
-    audio_column: str | None = None,
     format: str | None = None,
     output: Path | None = None,
     overwrite: bool = False,
-) -> None:
-    """Write the transcripts of files, folders and corpora, in input order, under `output` or else to `stream`."""
-    utterances = gather_inputs(inputs, split, Columns(audio_column, with_text=False))
-    check_durations(utterances)
-    writer = TranscriptWriter(utterances, format, output, overwrite)
-    writer.write(load()._transcribe(utterances, progress=True).texts, stream)
+) -> int:
+    """Write transcripts in input order, under `output` or else to `stream`. Returns how many clips failed.
+
+    Work that `output` already holds is skipped, provided that it was done with the same `settings`.
+    """
+    clips = gather_inputs(inputs, split, options)
+    writer = open_output(clips, format, output, stream, settings, overwrite)
+    if finished := len(clips) - len(writer.todo):
+        logger.info("Skipping %d of %d clips, which %s already holds.", finished, len(clips), output)
+    job = Job(writer.todo, partly_done=finished > 0)
+    if job.clips:
+        engine = load()._engine
+        try:
+            writer.start()
+            for clip, transcript in job.results(engine):
+                writer.write(clip, transcript)
+            writer.finish()
+        except OSError as error:
+            if output is None:
+                raise
+            raise UsageError(f"Cannot write {output} ({first_line(error)}). Run the command again to go on.") from error
+    if job.failures:
+        logger.error("%d of %d clips could not be transcribed.", len(job.failures), len(clips))
+    return len(job.failures)
 
 
 def evaluate(
-    data: str, load: LoadTranscriber, *, split: str | None = None, columns: Columns | None = None
-) -> dict[str, float]:
+    data: Any,
+    load: LoadTranscriber,
+    options: ReadOptions,
+    *,
+    split: str | None = None,
+    normalization: str = "standard",
+    worst: int = 5,
+    output: Path | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
     """Error rates and speed on a corpus: by default on its test split, else validation, else all of it."""
-    corpus = Corpus.open(data, columns or Columns())
-    split = split or corpus.splits_named("test", "valid", "dev")
-    utterances: list[Utterance] = corpus.select(split)
-    check_durations(utterances)
-    transcriber = load()
-    logger.info("Scoring %d clips of %s.", len(utterances), f"the split {split}" if split else "the whole corpus")
-    result = transcriber._transcribe(utterances, progress=True)
-    audio_seconds = sum(utterance.duration for utterance in utterances)
-    return error_rates([utterance.text or "" for utterance in utterances], result.texts) | {
-        "clips": len(utterances),
-        "audio_seconds": audio_seconds,
-        "rtfx": audio_seconds / result.seconds,
-        "padding": result.plan.padding,
-        "shapes": len(result.plan.shapes),
+    if normalization not in NORMALIZATIONS:
+        raise UsageError(f"Unknown normalization {normalization!r}. Choose {' or '.join(NORMALIZATIONS)}.")
+    if worst < 0:
+        raise UsageError(f"--worst is {worst}. Set it to 0 or more.")
+    if output is not None:
+        if output.suffix.lower() not in PER_CLIP_SUFFIXES or output.is_dir():
+            raise UsageError(f"--output is {output}. Name a file that ends in {' or '.join(PER_CLIP_SUFFIXES)}.")
+        check_writable_folder(output.parent, "--output")
+        if not overwrite:
+            refuse_to_overwrite(output)
+    corpus = Corpus.open(data, options)
+    split = split or corpus.splits_for("test", "validation")
+    job, evaluation = Job(corpus.select(split), needs_text=True), Evaluation(normalization)
+    engine = load()._engine
+    logger.info("Scoring %d clips of %s.", len(job.clips), f"the split {split}" if split else "the whole corpus")
+    transcripts = [(clip, replace(transcript, words=())) for clip, transcript in job.results(engine)]
+    usage = engine.usage
+    seconds = time.perf_counter() - usage.started
+    if not transcripts:
+        raise UsageError(f"No clip could be scored. {job.failures[0].detail}")
+    for clip, transcript in transcripts:
+        evaluation.add(clip, transcript)
+    result = evaluation.summary(worst)
+    if output is not None:
+        evaluation.write(output)
+    return result | {
+        "rtfx": result["audio_seconds"] / seconds,
+        "padding": 1 - usage.real_samples / usage.samples if usage.samples else 0.0,
+        "shapes": len(usage.shapes),
+        "failed": [finding.as_row() for finding in job.failures],
     }

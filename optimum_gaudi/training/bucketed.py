@@ -2,13 +2,14 @@
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
+from transformers import TrainerCallback
 from transformers.integrations import get_reporting_integration_callbacks
 
 from ..data.batching import FILLER, BucketLoader, BucketSampler, SpeechDataset
@@ -24,6 +25,7 @@ from .trainer import GaudiTrainer
 DEFAULT_BUCKETS = 8
 # Evaluation keeps clips of any length. A batch of longer ones than this gets fewer rows.
 _EVALUATION_SECONDS_PER_ROW = 30
+_TOLERATED_BAD_CLIPS = 10
 
 
 def plan_dataset(dataset: SpeechDataset, args: GaudiTrainingArguments, training: bool) -> BucketPlan:
@@ -39,6 +41,14 @@ def plan_dataset(dataset: SpeechDataset, args: GaudiTrainingArguments, training:
         replicas=args.world_size,
         max_samples=None if seconds is None else round(seconds * dataset.sampling_rate),
     )
+
+
+class _EpochCallback(TrainerCallback):
+    """After resuming in mid-epoch, some transformers releases leave the sampler in epoch 0."""
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        loader = kwargs["train_dataloader"]
+        loader.set_epoch(state.global_step // -(-len(loader) // args.gradient_accumulation_steps))
 
 
 class BucketedTrainer(GaudiTrainer):
@@ -62,6 +72,10 @@ class BucketedTrainer(GaudiTrainer):
         self.label_names = ["labels"]
         self._audio_rate = AudioRateCallback(self._backend, self.args.throughput_warmup_steps)
         self.add_callback(self._audio_rate)
+        self.add_callback(_EpochCallback())
+        self._clips_met = self._bad_clips_met = 0
+        self.on_bad_clip: Callable[[Any, str], None] = lambda _, problem: self._warn_once(problem)
+        """Told of a clip whose header was fine but whose audio is not. Its row is left empty."""
         self._warm_eval_shapes: set[Shape] = set()
         self._results: list[tuple[int, Any]] = []
         self._losses: list[tuple[float, int]] = []
@@ -125,6 +139,7 @@ class BucketedTrainer(GaudiTrainer):
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         if inputs:
             self._audio_rate.count(self.train_dataset, inputs["clips"].tolist())
+            self._report_problems(self.train_dataset, inputs)
         return super().training_step(model, _model_inputs(inputs), num_items_in_batch)
 
     def prediction_step(
@@ -132,6 +147,7 @@ class BucketedTrainer(GaudiTrainer):
     ) -> tuple[None, None, None]:
         """Keeps each clip's result on the host. The loop gets nothing, so it gathers and stores no logits."""
         self._profiler.before_prediction_step()
+        self._report_problems(self.callback_handler.eval_dataloader.speech, inputs)
         loss, results = self._evaluate_batch(model, inputs)
         clips, terms = inputs["clips"].tolist(), static_head(self.model).count_loss_terms(inputs)  # type: ignore[union-attr]
         self._results += [(clip, result) for clip, result in zip(clips, results, strict=True) if clip != FILLER]
@@ -163,6 +179,16 @@ class BucketedTrainer(GaudiTrainer):
             logs.update({f"{prefix}padding": plan.padding, f"{prefix}graphs": len(plan.shapes)})
         super().log(logs, start_time)
         show_on_progress_bar(self.callback_handler.callbacks, self.state.log_history)
+
+    def _report_problems(self, dataset: SpeechDataset, batch: Mapping[str, Any]) -> None:
+        self._clips_met += int((batch["clips"] != FILLER).sum())
+        for index, problem in batch.get("problems", {}).items():
+            self.on_bad_clip(dataset.clips[index], problem)
+            self._bad_clips_met += 1
+            if self._bad_clips_met >= max(self._clips_met / 2, _TOLERATED_BAD_CLIPS):
+                raise UsageError(
+                    f"{self._bad_clips_met} of {self._clips_met} clips so far could not be read. {problem}"
+                )
 
     def _evaluate_batch(self, model: nn.Module, batch: dict[str, Any]) -> tuple[float, list[Any]]:
         loss, outputs, _ = self._predict(model, _model_inputs(batch), False, ["hidden_states", "attentions"])
@@ -208,4 +234,4 @@ class BucketedTrainer(GaudiTrainer):
 
 
 def _model_inputs(batch: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in batch.items() if name != "clips"}
+    return {name: value for name, value in batch.items() if name not in ("clips", "problems")}

@@ -5,9 +5,7 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-import soundfile
 
 from optimum_gaudi.backends import card_is_present
 from optimum_gaudi.cli import main
@@ -52,15 +50,23 @@ def command(checkpoint, data, tmp_path):
 
 
 @every_command
-def test_a_missing_file(refused, command, data, name):
-    (data / "clip17.wav").unlink()
-    refused(command(name), "clip17.wav does not exist")
+def test_audio_that_has_moved(refused, command, data, name):
+    for path in data.glob("*.wav"):
+        path.unlink()
+    refused(command(name), "clips cannot be read", ".wav does not exist", "--audio_root")
 
 
 @every_command
-def test_an_undecodable_file(refused, command, data, name):
+def test_audio_that_is_none(refused, command, data, name):
+    for path in data.glob("*.wav"):
+        path.write_text("not audio")
+    refused(command(name), "Cannot decode", ".wav", "Convert it")
+
+
+def test_one_missing_or_undecodable_file(refused, checkpoint, data):
+    refused(["transcribe", data / "gone.wav", "--model", checkpoint], "gone.wav does not exist")
     (data / "clip17.wav").write_text("not audio")
-    refused(command(name), "Cannot decode", "clip17.wav", "Convert it")
+    refused(["transcribe", data / "clip17.wav", "--model", checkpoint], "Cannot decode", "clip17.wav")
 
 
 @every_command
@@ -77,7 +83,7 @@ def test_an_empty_corpus(refused, command, data, name):
 @every_command
 def test_a_wrong_column_name(refused, command, name):
     flag = "--audio_column_name" if name == "transcribe" else "--text_column_name"
-    refused(command(name, flag, "words"), "no column 'words'", "file_name, text, split", flag)
+    refused(command(name, flag, "words"), "no column 'words'", "filename, text, split", flag)
 
 
 @every_command
@@ -116,7 +122,7 @@ def test_an_unknown_flag_or_split(refused, command, name):
 def test_an_output_folder_that_holds_a_run(refused, command, checkpoint, data, tmp_path):
     finetune(checkpoint, data, tmp_path / "out")
     refused(command("finetune"), "already holds a run", "--overwrite_output_dir")
-    refused(command("finetune", "--resume_from_checkpoint", data), "not a training checkpoint")
+    refused(command("finetune", "--resume_from_checkpoint", data), "not a whole training checkpoint")
     # Permission to overwrite is no licence to lose the old run to a typo.
     refused(command("finetune", "--overwrite_output_dir", "--text_column_name", "words"), "no column")
 
@@ -147,11 +153,3 @@ def test_a_blank_on_which_config_and_tokenizer_disagree(refused, command, tmp_pa
 )
 def test_values_that_cannot_work(refused, command, flags, fragment):
     refused(command("finetune", *flags), fragment)
-
-
-def test_a_fault_found_by_a_loader_process_is_still_one_line(command, data, capsys):
-    soundfile.write(data / "clip00.wav", np.full(8000, np.nan), 16_000, "FLOAT")
-    assert main([str(word) for word in command("finetune", "--dataloader_num_workers=1", "--max_steps=4")]) == 2
-    printed = capsys.readouterr().err
-    assert "Traceback" not in printed
-    assert f"optimum-gaudi: error: {data / 'clip00.wav'} holds NaN" in printed

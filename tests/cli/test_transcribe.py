@@ -34,7 +34,9 @@ def test_jsonl_rows(run, corpus, expected, tmp_path):
     printed = run("transcribe", corpus, "--split", "test", "--format", "jsonl")
     audio = corpus / "clip14.wav"
     first = {"id": "clip14", "audio": str(audio), "duration": len(read_all([audio])[0]) / 16_000}
-    assert json.loads(printed.splitlines()[0]) == first | {"text": expected["clip14"]}
+    row = json.loads(printed.splitlines()[0])
+    assert [word["word"] for word in row.pop("words")] == expected["clip14"].split()
+    assert row == first | {"text": expected["clip14"]}
     run("transcribe", corpus, "--split", "test", "--output", tmp_path / "a.jsonl")
     run("transcribe", corpus, "--split", "test", "--format", "jsonl", "--output", tmp_path / "b")
     assert (tmp_path / "a.jsonl").read_text() == (tmp_path / "b" / "transcripts.jsonl").read_text() == printed
@@ -44,8 +46,8 @@ def test_an_output_folder_gets_one_file_per_clip_whatever_the_ids(run, corpus, e
     shutil.copytree(corpus, tmp_path / "in")
     (tmp_path / "in" / "metadata.csv").write_text("file_name,id\nclip00.wav,a\nclip01.wav,A\nclip02.wav,../b\n")
     assert run("transcribe", tmp_path / "in", "--output", tmp_path / "out") == ""
-    written = {path.name: path.read_text().removesuffix("\n") for path in (tmp_path / "out").iterdir()}
-    assert written == {"a.txt": expected["clip00"], "A-2.txt": expected["clip01"], ".._b.txt": expected["clip02"]}
+    written = {path.name: path.read_text().removesuffix("\n") for path in (tmp_path / "out").glob("*.txt")}
+    assert written == {"a.txt": expected["clip00"], "A-2.txt": expected["clip01"], "_._b.txt": expected["clip02"]}
 
 
 def test_evaluate_scores_the_test_split(run, corpus, expected):
@@ -57,8 +59,14 @@ def test_evaluate_scores_the_test_split(run, corpus, expected):
     ]
     seconds = [len(text) / 10 for text in said]
     assert result.pop("rtfx") > 0
+    edits = jiwer.process_words(said, heard)
+    assert result.pop("normalization").startswith("standard: NFKC") and result.pop("failed") == []
+    errors = [row["substitutions"] + row["deletions"] + row["insertions"] for row in result.pop("worst")]
+    assert errors == sorted(errors, reverse=True) and sum(errors) == round(edits.wer * result["words"])
     assert result == pytest.approx(
         {
+            **{name: getattr(edits, name) for name in ("substitutions", "deletions", "insertions")},
+            "words": len(" ".join(said).split()),
             "wer": jiwer.wer(said, heard),
             "cer": jiwer.cer(said, heard),
             "clips": 5,

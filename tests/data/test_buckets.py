@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from optimum_gaudi.data.audio import ArrayClip
 from optimum_gaudi.data.batching import FILLER, BucketLoader, BucketSampler, SpeechDataset
-from optimum_gaudi.data.buckets import plan_buckets, plan_tight_batches, round_up_to_ladder
-from optimum_gaudi.data.corpus import Corpus
-from optimum_gaudi.data.readers import Columns
+from optimum_gaudi.data.buckets import plan_buckets, round_up_to_ladder
+from optimum_gaudi.data.corpus import Corpus, ReadOptions
 
 clip_lengths = st.lists(st.integers(0, 1000), min_size=1, max_size=40)
 
@@ -59,13 +58,16 @@ def test_the_order_depends_on_seed_and_epoch_alone():
     assert order(0, 0) != order(0, 1) != order(1, 1)
 
 
-@given(clip_lengths, st.integers(1, 6), st.integers(1, 3000))
-def test_tight_batches_keep_their_budget_and_have_no_filler(lengths, max_rows, budget):
-    batches = list(BucketSampler(plan_tight_batches(lengths, max_rows, budget)))
-    assert sorted(slot.clip for batch in batches for slot in batch) == list(range(len(lengths)))
-    for batch in batches:
-        assert batch[0].shape.samples == max(lengths[slot.clip] for slot in batch)
-        assert len(batch) == 1 or (len(batch) <= max_rows and len(batch) * batch[0].shape.samples <= budget)
+@given(st.lists(st.integers(0, 999), min_size=1), st.sampled_from([None, 3]), st.integers(1, 3000), st.integers(1, 3))
+def test_an_audio_budget_bounds_every_batch_and_keeps_every_clip(lengths, rows, budget, replicas):
+    plan = plan_buckets(lengths, rows, 4, replicas=replicas, max_samples=budget)
+    assert sorted(clip for bucket in plan.buckets for clip in bucket.members) == list(range(len(lengths)))
+    assert len(plan.buckets) <= 4
+    for bucket in plan.buckets:
+        assert bucket.shape.samples == max(lengths[clip] for clip in bucket.members)
+        assert bucket.shape.rows == 1 or bucket.shape.rows * bucket.shape.samples <= budget
+        assert bucket.shape.rows <= (rows or len(lengths))
+    assert all(len(bucket.members) % (bucket.shape.rows * replicas) == 0 for bucket in plan.buckets[:-1])
 
 
 def test_the_ladder_has_few_rungs_and_wastes_at_most_a_quarter():
@@ -87,7 +89,7 @@ def test_a_batch_is_normalised_per_clip_and_completed_with_filler():
 
 
 def test_eight_buckets_pad_librispeech_by_at_most_15_percent(speech):
-    clips = [clip for clip in Corpus.open(speech / "librispeech-mp3", Columns()).utterances if clip.duration <= 20]
+    clips = [clip for clip in Corpus.open(speech / "librispeech-mp3", ReadOptions()).select() if clip.duration <= 20]
     lengths = SpeechDataset(clips, 16_000, True).lengths
     assert len(clips) > 350
     assert 1 - sum(lengths) / padded_total(plan_buckets(lengths, 4, 8)) <= 0.15

@@ -6,7 +6,6 @@ from transformers import Wav2Vec2Model
 
 from optimum_gaudi import Transcriber
 from optimum_gaudi.errors import UsageError
-from optimum_gaudi.inference.scoring import error_rates
 
 from ..helpers import TOKENS, read_all, stock_model, stock_transcripts, write_checkpoint
 
@@ -47,19 +46,16 @@ def test_repeats_merge_before_blanks_are_dropped(checkpoint):
     assert transcribe(np.zeros(400 + 6 * 320)) == "HELLO"
 
 
-def test_scores_are_against_the_original_text_apart_from_case_and_punctuation():
-    assert error_rates(["Hello, 'world'!", "It's"], ["HELLO WORLD", "IT'S"]) == {"wer": 0, "cer": 0}
-    assert error_rates(["hello you", ""], ["helo you", ""]) == pytest.approx({"wer": 1 / 2, "cer": 1 / 9})
-    with pytest.raises(UsageError, match="Every reference"):
-        error_rates([""], ["a"])
+def test_words_have_times_and_confidence(checkpoint):
+    transcriber = load(checkpoint)
+    frames = torch.tensor([TOKENS.index(token) for token in ["<pad>", "H", "H", "I", "|", "<pad>", "|", "A", "<pad>"]])
+    chances = torch.tensor([0.9, 0.5, 0.8, 0.6, 0.9, 0.9, 0.9, 0.4, 0.9])[:, None]
+    probabilities = torch.where(torch.eye(32)[frames].bool(), chances, (1 - chances) / 31)
+    transcriber.model.lm_head.register_forward_hook(lambda *_: probabilities.log()[None])
+    assert transcriber.transcribe(np.zeros(400 + 8 * 320)).words == (("HI", 0.02, 0.08, 0.7), ("A", 0.14, 0.16, 0.4))
 
 
 def test_a_checkpoint_without_a_ctc_head_is_refused(tmp_path):
     stock_model(Wav2Vec2Model).save_pretrained(write_checkpoint(tmp_path))
     with pytest.raises(UsageError, match="lacks the weights lm_head"):
         load(tmp_path)
-
-
-def test_an_overlong_clip_is_refused_before_it_exhausts_memory(checkpoint):
-    with pytest.raises(UsageError, match="3600 s long"):
-        load(checkpoint)(np.zeros(3600), sampling_rate=1)

@@ -1,5 +1,6 @@
 """The base model, the CTC head, and the table of replacements."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -144,6 +145,12 @@ class Wav2Vec2ForCTC(_Model, StaticHead, stock.Wav2Vec2ForCTC):
     def count_frames(self, samples: Sequence[int]) -> list[int]:
         """Real frames of logits for clips of these lengths, computed on the host."""
         return output_lengths(self.config, torch.tensor(samples, dtype=torch.int64, device="cpu")).tolist()
+
+    def samples_per_frame(self) -> int:
+        config = self.config
+        return math.prod(config.conv_stride) * (
+            config.adapter_stride**config.num_adapter_layers if config.add_adapter else 1
+        )
 
     def loss_is_static(self) -> bool:
         return backend_of(self.lm_head.weight).can_capture_ctc(self.kernel_options)

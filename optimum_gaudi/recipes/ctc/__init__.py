@@ -1,6 +1,6 @@
 """CTC fine-tuning."""
 
-from .arguments import DataArguments, ModelArguments
+from .arguments import TRAINING_DEFAULTS, DataArguments, ModelArguments
 from .finetune import finetune
 
-__all__ = ["DataArguments", "ModelArguments", "finetune"]
+__all__ = ["TRAINING_DEFAULTS", "DataArguments", "ModelArguments", "finetune"]

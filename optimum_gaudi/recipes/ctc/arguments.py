@@ -5,7 +5,10 @@ from typing import Any
 
 from ...errors import UsageError
 from ...training.fields import option, switch
+from ..arguments import TranscribedCorpusArguments
 from ..lora import LoraArguments
+
+TRAINING_DEFAULTS: dict[str, Any] = {"logging_steps": 25, "metric_for_best_model": "wer"}
 
 _PROBABILITIES = (
     "attention_dropout",
@@ -60,40 +63,22 @@ class ModelArguments(LoraArguments):
 
 
 @dataclass
-class DataArguments:
-    dataset_name: str = field(metadata={"help": "A folder in the LibriSpeech layout, or one with a metadata.csv."})
-    dataset_dir: str | None = option(None, "Read the corpus from this folder instead.")
-    dataset_config_name: str | None = option(None, "LibriSpeech only: clean or other, for the Hub's split names.")
-    train_split_name: str | None = option(None, "A split, or several joined with +. Default: train, or the only one.")
-    eval_split_name: str | None = option(None, "A split, or several joined with +. Default: test, else validation.")
-    audio_column_name: str | None = option(None, "Default: file_name, audio or path.")
-    text_column_name: str | None = option(None, "Default: text, sentence, transcription or transcript.")
-    max_train_samples: int | None = option(None, "Train on the first so many clips only.")
-    max_eval_samples: int | None = option(None, "Evaluate on the first so many clips only.")
+class DataArguments(TranscribedCorpusArguments):
     chars_to_ignore: list[str] | None = option(None, "Characters to delete from every transcript.")
     eval_metrics: list[str] = field(
         default_factory=lambda: ["wer"], metadata={"help": "wer or cer. Both are always reported."}
     )
-    max_duration_in_seconds: float = option(20.0, "Leave longer clips out of training.")
-    min_duration_in_seconds: float = option(0.0, "Leave shorter clips out of training.")
-    preprocessing_only: bool = option(False, "Check the corpus, report its buckets, and stop.")
-    preprocessing_num_workers: int | None = option(None, "Threads that read the audio files' headers.")
-    overwrite_cache: bool = option(False, "No effect: nothing is cached.")
-    token: str | None = option(None, "A Hugging Face access token, for private models.")
-    trust_remote_code: bool = option(False, "No effect: no code from the Hub is run.")
     unk_token: str = option("[UNK]", "The unknown token of a built vocabulary.")
     pad_token: str = option("[PAD]", "The blank of a built vocabulary.")
     word_delimiter_token: str = option("|", "The space of a built vocabulary.")
     phoneme_language: str | None = option(None, "Not supported: write the transcripts as phonemes beforehand.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.phoneme_language is not None:
             raise UsageError("--phoneme_language is not supported. Write the transcripts as phonemes beforehand.")
         if unknown := sorted(set(self.eval_metrics) - {"wer", "cer"}):
             raise UsageError(f"Unknown metric {unknown[0]!r} in --eval_metrics. Choose wer or cer.")
-        for name in ("max_train_samples", "max_eval_samples", "preprocessing_num_workers"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise UsageError(f"--{name} is {value}. Set it to 1 or more.")
 
     @property
     def ignored_characters(self) -> str:

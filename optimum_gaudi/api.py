@@ -1,0 +1,43 @@
+"""The commands as functions, for corpora that are in memory."""
+
+import os
+from dataclasses import fields
+from typing import Any
+
+from .data.corpus import ReadOptions
+from .errors import UsageError
+from .inference.transcriber import Transcriber
+from .recipes import ctc, transcription
+from .training.arguments import GaudiTrainingArguments
+
+
+def finetune(
+    model: str | os.PathLike[str], data: Any, output_dir: str | os.PathLike[str], **flags: Any
+) -> dict[str, float]:
+    """`optimum-gaudi finetune`, with its flags as keywords. `data` may also be a `Dataset` or `DatasetDict`."""
+    recipe, name = ctc, os.fspath(model)
+    flags = recipe.TRAINING_DEFAULTS | flags
+    flags |= {"model_name_or_path": name, "dataset_name": data, "output_dir": os.fspath(output_dir)}
+    classes = (recipe.ModelArguments, recipe.DataArguments, GaudiTrainingArguments)
+    shares = [{each.name: flags.pop(each.name) for each in fields(kind) if each.name in flags} for kind in classes]
+    if flags:
+        raise UsageError(f"Unknown keyword {next(iter(flags))!r}. See optimum-gaudi finetune --help.")
+    return recipe.finetune(*(kind(**share) for kind, share in zip(classes, shares, strict=True)))
+
+
+def evaluate(
+    model: str | os.PathLike[str] | Transcriber,
+    data: Any,
+    *,
+    split: str | None = None,
+    audio_column_name: str | None = None,
+    text_column_name: str | None = None,
+    normalization: str = "standard",
+) -> dict[str, Any]:
+    """What `optimum-gaudi evaluate --json` prints. `data` may also be a `Dataset` or `DatasetDict`."""
+
+    def load() -> Transcriber:
+        return model if isinstance(model, Transcriber) else Transcriber.from_pretrained(model)
+
+    options = ReadOptions(audio_column=audio_column_name, text_column=text_column_name)
+    return transcription.evaluate(data, load, options, split=split, normalization=normalization)

@@ -1,0 +1,66 @@
+"""`optimum-gaudi check`."""
+
+import argparse
+import json
+import os
+from collections import defaultdict
+from typing import Any
+
+from .corpus import DATA_HELP, add_corpus_flags, read_options
+from .parser import Parser
+
+_EXAMPLES = 5
+
+
+def add_command(commands: Any) -> Parser:
+    parser = commands.add_parser("check", help="what is wrong with a corpus, and how it would be batched")
+    parser.add_argument("data", metavar="DATA", help=DATA_HELP)
+    parser.flag("model", help="also check the text against this checkpoint's vocabulary and frame rate")
+    parser.flag("split", help="a split, or several joined with +; default: all, with the buckets of train")
+    add_corpus_flags(parser, with_text=True)
+    parser.flag("per_device_train_batch_size", type=int, default=8, metavar="N", help="as for finetune; default: 8")
+    parser.flag("batch_seconds", type=float, metavar="S", help="as for finetune")
+    parser.flag("max_graphs", type=int, default=8, metavar="N", help="as for finetune; default: 8")
+    parser.flag("min_duration_in_seconds", type=float, default=0, metavar="S", help="as for finetune; default: 0")
+    parser.flag("max_duration_in_seconds", type=float, default=20, metavar="S", help="as for finetune; default: 20")
+    parser.flag("json", action="store_true", help="print one JSON object, which lists every problem")
+    parser.set_defaults(run=_run)
+    return parser
+
+
+def _run(options: argparse.Namespace) -> int:
+    from ..recipes.check import Batching, check
+
+    limits = (options.min_duration_in_seconds, options.max_duration_in_seconds)
+    batching = Batching(options.per_device_train_batch_size, options.batch_seconds, options.max_graphs, *limits)
+    threads = min(os.cpu_count() or 1, 16)
+    report = check(options.data, options.model, read_options(options), options.split, batching, threads)
+    print(json.dumps(report) if options.json else "\n".join([*_problems(report), "", *_statistics(report)]))
+    return int(bool(report["problems"]))
+
+
+def _problems(report: dict[str, Any]) -> list[str]:
+    groups = defaultdict(list)
+    for row in report["problems"]:
+        groups[row["problem"]].append(row)
+    lines = []
+    for problem, rows in groups.items():
+        lines.append(f"{len(rows)} of {report['clips']} clips {problem}:")
+        lines += [f"  {row['id']}  {row['detail']}".rstrip() for row in rows[:_EXAMPLES]]
+        lines += [f"  and {len(rows) - _EXAMPLES} more, which --json lists"] * (len(rows) > _EXAMPLES)
+    return lines or [f"No problems in {report['clips']} clips."]
+
+
+def _statistics(report: dict[str, Any]) -> list[str]:
+    lines = [f"{name}: {split['clips']} clips, {split['hours']:.3f} hours" for name, split in report["splits"].items()]
+    bins = report["histogram"]
+    used, most = [index for index, each in enumerate(bins) if each["clips"]], max(each["clips"] for each in bins)
+    lines += ["", "Durations"]
+    for index in range(used[0], used[-1] + 1):
+        span = f"{bins[index]['from']}-{bins[index + 1]['from'] if index + 1 < len(bins) else ''} s"
+        lines.append(f"{span:>10} {bins[index]['clips']:>8} {'#' * -(-40 * bins[index]['clips'] // most)}".rstrip())
+    lines += ["", f"Training buckets: {report['padding']:.1%} padding"]
+    lines += [f"{each['rows']:>6} x {each['seconds']:5.1f} s {each['clips']:>8} clips" for each in report["buckets"]]
+    if outside := report["outside_duration_limits"]:
+        lines.append(f"{outside} clips are outside --min_duration_in_seconds and --max_duration_in_seconds.")
+    return lines

@@ -1,0 +1,32 @@
+"""The flags that say how to read a corpus."""
+
+import argparse
+from typing import Any
+
+from .parser import Parser
+
+DATA_HELP = "a corpus folder, a manifest, or a name on the Hugging Face Hub"
+
+
+def add_corpus_flags(parser: Parser, with_text: bool) -> None:
+    parser.flag("audio_column_name", metavar="NAME", help="default: file_name, audio_filepath, audio or path")
+    if with_text:
+        parser.flag("text_column_name", metavar="NAME", help="default: text, sentence, transcription or transcript")
+    parser.flag(
+        "audio_root", metavar="DIR", help="where the audio is now, if the manifest's paths are another machine's"
+    )
+    parser.flag("channel", type=int, metavar="N", help="use only this channel, counted from 0; default: their mean")
+    parser.flag("dataset_config_name", metavar="NAME", help="the configuration of a dataset on the Hub")
+
+
+def read_options(options: argparse.Namespace) -> Any:
+    from ..data.corpus import ReadOptions
+
+    return ReadOptions(
+        needs="text" if "text_column_name" in options else None,
+        audio_column=options.audio_column_name,
+        text_column=getattr(options, "text_column_name", None),
+        audio_root=options.audio_root,
+        channel=options.channel,
+        hub_config=options.dataset_config_name,
+    )

@@ -1,0 +1,125 @@
+"""Taking clips through a model in batches of similar length, and giving the results back in input order."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from ..backends import Backend
+from ..data.audio import Clip, sample_count
+from ..data.batching import FILLER, Slot, SpeechDataset
+from ..data.buckets import Shape
+from ..data.decoders import AudioError
+from .transcript import Transcript
+
+Item = TypeVar("Item")
+
+STATIC_ROWS = 8
+_DYNAMIC_ROWS = 64
+# Clips are sorted by length within so many batches. More would save padding, but hold results back.
+_BATCHES_PER_GROUP = 16
+
+
+@dataclass
+class Usage:
+    """The work of one call."""
+
+    started: float = field(default_factory=time.perf_counter)
+    """After warm-up."""
+    real_samples: int = 0
+    samples: int = 0
+    shapes: set[tuple[int, int]] = field(default_factory=set)
+
+    def count(self, shape: Shape, lengths: Iterable[int]) -> None:
+        self.real_samples += sum(lengths)
+        self.samples += shape.rows * shape.samples
+        self.shapes.add((shape.rows, shape.samples))
+
+
+class Engine:
+    """A kind of model supplies its shapes, one batch's transcripts, and those of a clip too long for one row."""
+
+    longest_row: int
+    """In samples."""
+
+    def __init__(self, backend: Backend, sampling_rate: int, batch_size: int | None) -> None:
+        self.backend, self.sampling_rate, self.batch_size = backend, sampling_rate, batch_size
+        self.usage = Usage()
+
+    def transcribe(self, clips: Sequence[Clip]) -> Iterator[Transcript | AudioError]:
+        """One result per clip, each as soon as it and all before it are done. Every header must be readable."""
+        lengths = [sample_count(clip, self.sampling_rate) for clip in clips]
+        self._prepare(lengths)
+        self.usage = Usage()
+        for group in self._groups(lengths):
+            short = [index for index in group if lengths[index] <= self.longest_row]
+            results = dict(zip(short, self._transcribe_short([clips[index] for index in short]), strict=True))
+            for index in group:
+                try:
+                    yield results[index] if index in results else self._transcribe_long(clips[index])
+                except AudioError as error:
+                    yield error
+
+    def _prepare(self, lengths: Sequence[int]) -> None:
+        """Choose the shapes for clips of these lengths, and warm them up."""
+        raise NotImplementedError
+
+    def _shape_for(self, longest: int, clips: int) -> Shape:
+        """Of the next batch, when so many `clips` are left."""
+        raise NotImplementedError
+
+    def _dataset(self, clips: Sequence[Clip]) -> SpeechDataset:
+        raise NotImplementedError
+
+    def _transcribe_batch(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Transcript]:
+        raise NotImplementedError
+
+    def _transcribe_long(self, clip: Clip) -> Transcript:
+        raise NotImplementedError
+
+    def _rows_for(self, width: int, clips: int) -> int:
+        """Where a new shape is free, a batch has no filler."""
+        if self.backend.needs_static_shapes:
+            return min(self.batch_size or STATIC_ROWS, 1 << max(clips - 1, 0).bit_length())
+        fitting = int(self.backend.batch_seconds * self.sampling_rate) // max(width, 1)
+        return min(self.batch_size or max(min(fitting, _DYNAMIC_ROWS), 1), clips)
+
+    def _groups(self, lengths: Sequence[int]) -> Iterator[range]:
+        rows = self.batch_size or (STATIC_ROWS if self.backend.needs_static_shapes else None)
+        first, batches = 0, 0.0
+        for index, length in enumerate(lengths):
+            batches += 1 / (rows or self._rows_for(length, _DYNAMIC_ROWS))
+            if batches >= _BATCHES_PER_GROUP - 1e-9 or index == len(lengths) - 1:
+                yield range(first, index + 1)
+                first, batches = index + 1, 0.0
+
+    def _transcribe_short(self, clips: Sequence[Clip]) -> list[Transcript | AudioError]:
+        dataset = self._dataset(clips)
+
+        def batches() -> Iterator[tuple[Shape, list[int], dict[str, Any]]]:
+            order = np.argsort(np.negative(dataset.lengths), kind="stable").tolist()
+            while order:
+                shape = self._shape_for(dataset.lengths[order[0]], len(order))
+                members, order = order[: shape.rows], order[shape.rows :]
+                rows = [dataset[Slot(clip, shape)] for clip in members + [FILLER] * (shape.rows - len(members))]
+                yield shape, [len(row.waveform) for row in rows], dataset.collate(rows)
+
+        results: dict[int, Transcript | AudioError] = {}
+        for shape, lengths, batch in prefetched(batches()):
+            self.usage.count(shape, lengths)
+            results.update(zip(batch["clips"].tolist(), self._transcribe_batch(batch, lengths), strict=True))
+            results.update({clip: AudioError(problem) for clip, problem in batch.get("problems", {}).items()})
+        return [results[index] for index in range(len(clips))]
+
+
+def prefetched(items: Iterator[Item]) -> Iterator[Item]:
+    """`items`, each made in a thread while the one before it is in use."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item

@@ -1,0 +1,32 @@
+"""What a clip says, and when."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import regex
+
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u30fc]"
+"""A character of a script that puts no spaces between words."""
+_SPACE_INSIDE_UNSPACED = regex.compile(rf"(?<={UNSPACED}\p{{M}}*) (?={UNSPACED})")
+
+
+class Word(NamedTuple):
+    word: str
+    start: float
+    """Seconds from the start of the clip."""
+    end: float
+    confidence: float
+    """The mean of the model's probabilities for its tokens."""
+
+
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    duration: float
+    """Seconds of audio that were decoded."""
+    words: tuple[Word, ...] = ()
+
+
+def join_words(words: Iterable[str]) -> str:
+    return _SPACE_INSIDE_UNSPACED.sub("", " ".join(words))

@@ -1,0 +1,57 @@
+"""The corpus flags that all training recipes share, named as in optimum-habana's examples."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..data.corpus import ReadOptions
+from ..errors import UsageError
+from ..training.fields import option
+
+
+@dataclass(kw_only=True)
+class CorpusArguments:
+    dataset_name: str = field(metadata={"help": "A corpus folder, a manifest, or a name on the Hugging Face Hub."})
+    dataset_dir: str | None = option(None, "Read the corpus from this folder instead.")
+    dataset_config_name: str | None = option(None, "A Hub dataset's configuration; for LibriSpeech, clean or other.")
+    train_split_name: str | None = option(None, "A split, or several joined with +. Default: train, or the only one.")
+    eval_split_name: str | None = option(None, "A split, or several joined with +. Default: test, else validation.")
+    audio_column_name: str | None = option(None, "Default: file_name, audio_filepath, audio or path.")
+    audio_root: str | None = option(None, "Where the audio is now, if the manifest's paths are another machine's.")
+    channel: int | None = option(None, "Use only this channel, counted from 0. Default: their mean.")
+    max_train_samples: int | None = option(None, "Train on the first so many clips only.")
+    max_eval_samples: int | None = option(None, "Evaluate on the first so many clips only.")
+    trust_manifest_durations: bool = option(False, "Plan from the manifest's durations, and open no file in advance.")
+    preprocessing_only: bool = option(False, "Check the corpus, report its buckets, and stop.")
+    preprocessing_num_workers: int | None = option(None, "Threads that read the audio files' headers.")
+    overwrite_cache: bool = option(False, "No effect: no decoded audio is cached.")
+    token: str | None = option(None, "A Hugging Face access token, for private models and datasets.")
+    trust_remote_code: bool = option(False, "No effect: no code from the Hub is run.")
+
+    def __post_init__(self) -> None:
+        for name in ("max_train_samples", "max_eval_samples", "preprocessing_num_workers"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise UsageError(f"--{name} is {value}. Set it to 1 or more.")
+
+    @property
+    def source(self) -> Any:
+        return self.dataset_dir or self.dataset_name
+
+    def read_options(self, **more: Any) -> ReadOptions:
+        return ReadOptions(
+            audio_column=self.audio_column_name,
+            audio_root=self.audio_root,
+            channel=self.channel,
+            hub_config=self.dataset_config_name,
+            token=self.token,
+            **more,
+        )
+
+
+@dataclass(kw_only=True)
+class TranscribedCorpusArguments(CorpusArguments):
+    text_column_name: str | None = option(None, "Default: text, sentence, transcription or transcript.")
+    max_duration_in_seconds: float = option(20.0, "Leave longer clips out of training.")
+    min_duration_in_seconds: float = option(0.0, "Leave shorter clips out of training.")
+
+    def read_options(self, **more: Any) -> ReadOptions:
+        return super().read_options(text_column=self.text_column_name, **more)

@@ -1,0 +1,108 @@
+"""Manifests as people save them."""
+
+import csv
+import io
+import json
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from optimum_gaudi.errors import UsageError
+
+from .test_corpus import clips, write
+
+words = st.sampled_from(["nan", "NULL", "café", "Über", "a,b", "c;d", 'say "x"', '"', "it's", "=1", "007", "\\", "|"])
+texts = st.lists(words, max_size=4).map(" ".join)
+
+
+@given(
+    rows=st.lists(st.tuples(texts, st.integers(1, 99_999)), min_size=1, max_size=5),
+    kind=st.sampled_from([",", ";", "\t", "jsonl"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    header=st.sampled_from([("file_name", "text", "duration"), (" File Name", "TEXT ", "Duration")]),
+    order=st.permutations(range(3)),
+    quirks=st.sets(st.sampled_from(["title", "empty rows", "decimal comma", "backslash", "decomposed", "quote all"])),
+)
+def test_however_it_was_saved_it_reads_the_same(tmp_path_factory, rows, kind, encoding, newline, header, order, quirks):
+    table = [
+        ["é\\" * ("backslash" in quirks) + "é/" * ("backslash" not in quirks) + f"{index}.wav", text, str(time / 100)]
+        for index, (text, time) in enumerate(rows)
+    ]
+    for row in table if "decimal comma" in quirks else ():
+        row[2] = row[2].replace(".", ",")
+    gap, file = "\n" * ("empty rows" in quirks), io.StringIO()
+    if kind == "jsonl":
+        file.writelines(
+            json.dumps({header[i]: row[i] for i in order}, ensure_ascii=False) + "\n" + gap for row in table
+        )
+    else:
+        file.write(f"My corpus, second text{kind}{kind}\n\n" * ("title" in quirks))
+        ending = "\n" + (gap and f"{kind}{kind}\n\n")
+        writer = csv.writer(file, delimiter=kind, lineterminator=ending, quoting=int("quote all" in quirks))
+        writer.writerows([row[i] for i in order] for row in [header, *table])
+    content = file.getvalue().replace("\n", newline)
+    if "decomposed" in quirks and encoding != "cp1252":
+        content = unicodedata.normalize("NFD", content)
+    root = write(
+        tmp_path_factory.mktemp("saved"),
+        {f"metadata.{'jsonl' if kind == 'jsonl' else 'csv'}": content.encode(encoding)},
+    )
+    expected = [(f"{root}/é/{index}.wav", text, time / 100) for index, (text, time) in enumerate(rows)]
+    assert [(clip.audio, clip.text, clip.stated_duration) for clip in clips(root)] == expected
+
+
+@given(
+    name=st.sampled_from(["metadata.csv", "metadata.jsonl", "train.tsv", "wav.scp", "1-2.trans.txt"]),
+    start=st.sampled_from(
+        [b"", b"file_name,text,offset\n", b"path\ttext\n", b'{"audio": "a", "text": ', b"/x\na\t1\n"]
+    ),
+    pieces=st.lists(
+        st.sampled_from([*(bytes([b]) for b in b'",\t\n\r\0{}[]| -1a\xff\xe9'), b"a.wav", b"null", b"1e999"])
+    ),
+)
+def test_any_bytes_give_clips_or_one_line(tmp_path_factory, name, start, pieces):
+    root = write(tmp_path_factory.mktemp("noise"), {name: start + b"".join(pieces)})
+    try:
+        assert all(isinstance(clip.text, str) and clip.audio for clip in clips(root))
+    except UsageError as error:
+        assert "\n" not in str(error) and str(root) in str(error)
+
+
+def test_a_file_whose_name_is_decomposed_on_disk_is_found(tmp_path):
+    name = unicodedata.normalize("NFD", "é.wav")
+    (clip,) = clips(write(tmp_path, {name: "", "metadata.csv": "file_name,text\né.wav,x\n"}))
+    with open(clip.audio) as file:
+        assert file.read() == ""
+
+
+def test_a_quoted_line_break_stays_in_its_cell(tmp_path):
+    write(tmp_path, {"metadata.csv": 'file_name,text,id\na.wav,"one,\ntwo",u1\nb.wav,,\n'})
+    assert [(clip.id, clip.text) for clip in clips(tmp_path)] == [("u1", "one,\ntwo"), ("b", "")]
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"),
+    [
+        ("file_name,text\na.wav,one, two\n", "line 2, has 3 fields"),
+        ('file_name,text\na.wav,"open\nb.wav,next\n', "line 2, is not valid CSV"),
+        ('file_name,text\nz.wav,z\na.wav,"open\nb.wav,shut"\n', "line 3, .*takes in the next rows"),
+        ("Title\n\nfile_name,text\na.wav\n", "line 4, has no text"),
+        ("file_name,text\n,x\n", "line 2, has no filename"),
+        ("file_name,text\na.wav,привет\n".encode("cp1251"), "nor Windows-1252, as line 2 shows"),
+        ("file_name,text\na.wav,é\n".encode() + b"b.wav,\xe9\n", "nor Windows-1252, as line 2 shows"),
+        ('file_name,text,offset\na.wav,x,"1,234"\n', "line 2, has the time '1,234'"),
+        ("file_name;text;duration\na.wav;x;1.234,5\n", "line 2, has the duration '1.234,5'"),
+        ("file_name,text,Text\na.wav,x,y\n", "two columns called text"),
+        ("file_name,words\na.wav,x\n", "its columns are filename, words"),
+        ('{"audio": "a.wav", "text": "x"}\n{"audio": \n', "line 2, is not valid JSON"),
+        pytest.param("file_name,text\na.wav," + "x" * 4_000_000, "line 2, has 4,000,000 characters", id="long"),
+        ("", "is empty"),
+    ],
+)
+def test_what_cannot_be_read_for_certain_is_refused_with_its_line(tmp_path, manifest, message):
+    with pytest.raises(UsageError, match=message) as error:
+        clips(write(tmp_path, {"metadata.csv": manifest}))
+    assert str(tmp_path) in str(error.value)
