@@ -8,11 +8,18 @@ from torch import nn
 
 from .compat import drop_hub_kernels, warn_if_untested
 from .errors import UsageError
-from .models import wav2vec2
+from .models import data2vec_audio, hubert, unispeech, unispeech_sat, wav2vec2, wavlm
 from .models.attention import check_attention, default_attention, register_attention
 from .models.port import Port, Ported, ported_modules
 
-PORTS: dict[str, Port] = {"wav2vec2": wav2vec2.PORT}
+PORTS: dict[str, Port] = {
+    "wav2vec2": wav2vec2.PORT,
+    "hubert": hubert.PORT,
+    "data2vec-audio": data2vec_audio.PORT,
+    "unispeech": unispeech.PORT,
+    "unispeech-sat": unispeech_sat.PORT,
+    "wavlm": wavlm.PORT,
+}
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,8 +66,9 @@ def adapt_model(model: Model, *, exact_padding: bool = True) -> Model:
         check_attention(backbone.config._attn_implementation)
     drop_hub_kernels(model)
     for backbone, port in backbones:
-        # "sdpa" is what transformers gives a model that asked for nothing.
-        if not isinstance(backbone, Ported) and backbone.config._attn_implementation == "sdpa":
+        # What transformers gives a model that asked for nothing.
+        unasked = "sdpa" if backbone._supports_sdpa else "eager"
+        if not isinstance(backbone, Ported) and backbone.config._attn_implementation == unasked:
             backbone.config._attn_implementation = default_attention()
         _swap(backbone, port, exact_padding)
     return model
@@ -91,9 +99,11 @@ def _swapping(constructor: Callable[..., None], port: Port, exact_padding: bool)
         if not port.covers(self):
             return constructor(self, config, *args, **kwargs)
         check_attention(config._attn_implementation)
-        if config._attn_implementation is None:
-            config._attn_implementation = default_attention()
+        wanted = config._attn_implementation or default_attention()
+        # A stock class without SDPA refuses every name but this one.
+        config._attn_implementation = wanted if self._supports_sdpa else "eager"
         constructor(self, config, *args, **kwargs)
+        config._attn_implementation = wanted
         _swap(self, port, exact_padding)
 
     return construct_and_swap

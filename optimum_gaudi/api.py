@@ -8,21 +8,21 @@ from .data.corpus import ReadOptions
 from .errors import UsageError
 from .inference.transcriber import Transcriber
 from .recipes import ctc, transcription
-from .training.arguments import GaudiTrainingArguments
 
 
 def finetune(
     model: str | os.PathLike[str], data: Any, output_dir: str | os.PathLike[str], **flags: Any
 ) -> dict[str, float]:
     """`optimum-gaudi finetune`, with its flags as keywords. `data` may also be a `Dataset` or `DatasetDict`."""
-    recipe, name = ctc, os.fspath(model)
+    recipe: Any = ctc
+    name = os.fspath(model)
     flags = recipe.TRAINING_DEFAULTS | flags
     flags |= {"model_name_or_path": name, "dataset_name": data, "output_dir": os.fspath(output_dir)}
-    classes = (recipe.ModelArguments, recipe.DataArguments, GaudiTrainingArguments)
+    classes = recipe.ARGUMENTS
     shares = [{each.name: flags.pop(each.name) for each in fields(kind) if each.name in flags} for kind in classes]
     if flags:
         raise UsageError(f"Unknown keyword {next(iter(flags))!r}. See optimum-gaudi finetune --help.")
-    return recipe.finetune(*(kind(**share) for kind, share in zip(classes, shares, strict=True)))
+    return recipe.train(*(kind(**share) for kind, share in zip(classes, shares, strict=True)))
 
 
 def evaluate(

@@ -11,7 +11,7 @@ import transformers
 from packaging.version import Version
 from torch import nn
 from transformers.integrations import deepspeed
-from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2PreTrainedModel
+from transformers.models.wav2vec2 import modeling_wav2vec2
 
 from .log import logger
 
@@ -23,7 +23,10 @@ STOCK_ARGUMENT_DEFAULTS: dict[str, Any] = {
 
 # Releases that collect hidden states with hooks report the last layer's output. Earlier ones report
 # it after the stable encoder's final norm.
-LAST_HIDDEN_STATE_IS_NORMED = not getattr(Wav2Vec2PreTrainedModel, "_can_record_outputs", None)
+LAST_HIDDEN_STATE_IS_NORMED = not getattr(modeling_wav2vec2.Wav2Vec2PreTrainedModel, "_can_record_outputs", None)
+
+# With a weighted layer sum, earlier releases return the hidden states unasked.
+LAYER_SUMS_REVEAL_HIDDEN_STATES = not hasattr(modeling_wav2vec2, "filter_output_hidden_states")
 
 CHECKPOINTING_MAY_BE_REENTRANT = "activation_checkpointing" not in STOCK_ARGUMENT_DEFAULTS
 

@@ -125,8 +125,10 @@ class StaticRunner:
         attention = model.config._attn_implementation
         if attention == FUSED_SDPA:
             attention = backend.describe_attention(model.kernel_options)
+            if "Fused" in attention and any(getattr(module, "learns_its_mask", False) for module in model.modules()):
+                attention += ", but torch SDPA wherever the position bias needs a gradient"
         line = f"Running on {backend.name} in {precision}, {self.execution.describe()}; attention: {attention}"
-        return f"{line}; CTC loss: {backend.describe_ctc(model.kernel_options)}" if with_loss else line
+        return f"{line}; {loss}" if with_loss and (loss := model.describe_loss(backend)) else line
 
     def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
         # A graph fixes both dropout and autograd as they were at capture, so a mixed state gets none.

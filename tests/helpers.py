@@ -45,7 +45,7 @@ RANDOMNESS = dict.fromkeys(DROPOUTS, 0.1) | {
 }
 
 
-def tiny_config(**overrides):
+def tiny_config(config_class=Wav2Vec2Config, **overrides):
     sizes = {
         "vocab_size": len(TOKENS),
         "hidden_size": 16,
@@ -59,12 +59,12 @@ def tiny_config(**overrides):
         "ctc_loss_reduction": "mean",
     }
     still = dict.fromkeys((*DROPOUTS, "layerdrop", "mask_time_prob"), 0.0)
-    return Wav2Vec2Config(**sizes | still | overrides)
+    return config_class(**sizes | still | overrides)
 
 
 def stock_model(model_class=Wav2Vec2ForCTC, **overrides):
     torch.manual_seed(0)
-    model = model_class(tiny_config(**overrides))
+    model = model_class(tiny_config(model_class.config_class, **overrides))
     assert type(model).__module__.startswith("transformers."), "the oracle must be stock"
     with torch.no_grad():  # Gains of 1 and biases of 0 would hide a missing term.
         for parameter in model.parameters():

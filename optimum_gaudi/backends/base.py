@@ -69,6 +69,10 @@ class Backend:
         """Loss per row `[B]` for fp32 `log_probs` `[T, B, V]`. Every row must be alignable and not empty."""
         return torch_ctc_loss(log_probs, targets, input_lengths, target_lengths, blank)
 
+    def gumbel_noise(self, like: Tensor) -> Tensor:
+        """The draw that `F.gumbel_softmax` makes."""
+        return -torch.empty_like(like, memory_format=torch.contiguous_format).exponential_().log()
+
     def can_capture_ctc(self, options: KernelOptions) -> bool:
         """Whether `ctc_loss` may be part of a captured or compiled graph."""
         return True

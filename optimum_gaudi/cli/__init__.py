@@ -30,8 +30,9 @@ def _run(argv: list[str]) -> int:
     parser = Parser(prog="optimum-gaudi", description="Fine-tune and run speech models on Intel Gaudi, CUDA or a CPU.")
     parser.add_argument("--version", action="version", version=f"optimum-gaudi {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for name in finetune.SUMMARIES:
+        add_bridge_flags(finetune.add_command(commands, name))
     for add_command in (
-        finetune.add_command,
         transcription.add_transcribe,
         transcription.add_evaluate,
         check.add_command,
@@ -40,11 +41,13 @@ def _run(argv: list[str]) -> int:
         add_bridge_flags(add_command(commands))
 
     options, rest = parser.parse_known_args(finetune.expand_json(argv))
-    if rest and options.command != "finetune":  # Its flags are dataclass fields, parsed once torch may load.
+    if (
+        rest and options.command not in finetune.SUMMARIES
+    ):  # Their flags are dataclass fields, parsed once torch may load.
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.rest = rest
     apply_bridge_flags(options)
-    if options.command == "finetune":
+    if options.command in finetune.SUMMARIES:
         finetune.apply_gaudi_config(rest)
     _quieten_libraries()
     return options.run(options) or 0

@@ -1,4 +1,4 @@
-"""`optimum-gaudi finetune`."""
+"""The training commands."""
 
 import argparse
 import contextlib
@@ -10,18 +10,22 @@ from typing import Any
 from ..errors import UsageError, first_line
 from .parser import Parser, add_bridge_flags
 
-_SUMMARY = "fine-tune a checkpoint for speech recognition"
+SUMMARIES = {
+    "finetune": "fine-tune a checkpoint for speech recognition",
+    "train-classifier": "fine-tune a checkpoint to give each clip a class",
+    "pretrain": "pretrain wav2vec2 on audio without transcripts",
+}
 
 
-def add_command(commands: Any) -> Parser:
-    parser = commands.add_parser("finetune", help=_SUMMARY, add_help=False)
+def add_command(commands: Any, name: str) -> Parser:
+    parser = commands.add_parser(name, help=SUMMARIES[name], add_help=False)
     parser.set_defaults(run=_run)
     return parser
 
 
 def expand_json(argv: list[str]) -> list[str]:
     """`finetune FILE.json FLAGS...` with the file's flags written out; later flags win."""
-    if len(argv) > 1 and argv[0] == "finetune" and argv[1].endswith(".json") and not argv[1].startswith("-"):
+    if len(argv) > 1 and argv[0] in SUMMARIES and argv[1].endswith(".json") and not argv[1].startswith("-"):
         return [argv[0], *_flags_from_json(Path(argv[1])), *argv[2:]]
     return argv
 
@@ -36,21 +40,24 @@ def apply_gaudi_config(argv: list[str]) -> None:
         GaudiConfig.from_pretrained(name).declare_autocast_bf16_fp32_ops()
 
 
-def parse(argv: list[str], device: str = "auto") -> tuple[Any, Any, Any]:
+def recipe_for(command: str, argv: list[str]) -> Any:
+    from ..recipes import classification, ctc, pretraining
+
+    return {"finetune": ctc, "train-classifier": classification, "pretrain": pretraining}[command]
+
+
+def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> tuple[Any, Any, Any]:
     """The model, data and training arguments."""
     from transformers import HfArgumentParser
 
     from ..backends import select_backend
-    from ..recipes.ctc import TRAINING_DEFAULTS, DataArguments, ModelArguments
-    from ..training.arguments import GaudiTrainingArguments
 
     class DataclassParser(HfArgumentParser, Parser):
         pass
 
-    parser = DataclassParser(
-        (ModelArguments, DataArguments, GaudiTrainingArguments), prog="optimum-gaudi finetune", description=_SUMMARY
-    )
-    parser.set_defaults(**TRAINING_DEFAULTS)
+    recipe = recipe_for(command, argv)
+    parser = DataclassParser(recipe.ARGUMENTS, prog=f"optimum-gaudi {command}", description=SUMMARIES[command])
+    parser.set_defaults(**recipe.TRAINING_DEFAULTS)
     if {"-h", "--help"} & set(argv):
         add_bridge_flags(parser)  # Only to list them: they have been applied.
     if device != "auto":
@@ -64,18 +71,16 @@ def parse(argv: list[str], device: str = "auto") -> tuple[Any, Any, Any]:
     except UsageError:
         raise
     except ValueError as error:  # transformers' own checks of the arguments
-        raise UsageError(f"{first_line(error)}. See optimum-gaudi finetune --help.") from error
+        raise UsageError(f"{first_line(error)}. See {parser.prog} --help.") from error
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return model_args, data_args, args
 
 
 def _run(options: argparse.Namespace) -> None:
-    from ..recipes.ctc import finetune
-
-    model_args, data_args, args = parse(options.rest, options.device)
+    model_args, data_args, args = parse(options.rest, options.device, options.command)
     with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its log.
-        metrics = finetune(model_args, data_args, args)
+        metrics = recipe_for(options.command, options.rest).train(model_args, data_args, args)
     if metrics and args.should_save:
         print(json.dumps(metrics, indent=2))
 

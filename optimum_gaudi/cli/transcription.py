@@ -13,7 +13,7 @@ from .corpus import DATA_HELP, add_corpus_flags, read_options
 from .parser import Parser
 
 # The flags that change a transcript, apart from rounding.
-_SETTINGS = ("channel", "window_seconds")
+_SETTINGS = ("channel", "window_seconds", "language")
 
 
 def add_transcribe(commands: Any) -> Parser:
@@ -54,6 +54,7 @@ def _add_model_flags(parser: Parser) -> None:
     parser.flag("batch_size", type=int, metavar="N", help="clips per batch; default: what suits the device")
     parser.flag("no_graphs", action="store_true", help="on a card, use neither HPU graphs nor torch.compile")
     parser.flag("window_seconds", type=float, metavar="S", help="hear longer clips in windows of this length")
+    parser.flag("language", help="the adapter of an MMS checkpoint")
 
 
 def _path(text: str) -> Path:
@@ -71,6 +72,7 @@ def _loader(options: argparse.Namespace) -> Callable[[], Any]:
         batch_size=options.batch_size,
         graphs=not options.no_graphs,
         window_seconds=options.window_seconds,
+        language=options.language,
     )
 
 

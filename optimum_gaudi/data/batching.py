@@ -1,5 +1,6 @@
 """The sampler, dataset and collator that turn a bucket plan into tensors."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +25,8 @@ class Slot(NamedTuple):
 
     clip: int
     shape: Shape
+    crop: float = 0.0
+    """Where to cut a clip that is too long: 0 keeps its start, and 1 its end."""
 
 
 class Row(NamedTuple):
@@ -56,7 +59,9 @@ class BucketSampler(Sampler[list[Slot]]):
         for step in range(len(steps)) if random is None else random.permutation(len(steps)):
             shape, clips = steps[step]
             own = clips[self.rank :: self.plan.replicas].tolist()
-            yield [Slot(clip, shape) for clip in own + [FILLER] * (shape.rows - len(own))]
+            own += [FILLER] * (shape.rows - len(own))
+            crops = [0.0] * shape.rows if random is None else random.random(shape.rows).tolist()
+            yield [Slot(clip, shape, crop) for clip, crop in zip(own, crops, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,8 @@ class SpeechDataset(Dataset[Row]):
     sampling_rate: int
     do_normalize: bool
     labels: Sequence[Sequence[int]] | None = None
+    max_seconds: float = math.inf
+    """Longer utterances are cropped."""
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -74,7 +81,7 @@ class SpeechDataset(Dataset[Row]):
     @cached_property
     def lengths(self) -> list[int]:
         """Samples per clip, known without decoding."""
-        return [sample_count(clip, self.sampling_rate) for clip in self.clips]
+        return [sample_count(self._cropped(clip, 0), self.sampling_rate) for clip in self.clips]
 
     def label_lengths(self) -> list[int] | None:
         return None if self.labels is None else [max(len(labels), 1) for labels in self.labels]
@@ -84,7 +91,7 @@ class SpeechDataset(Dataset[Row]):
         if slot.clip == FILLER:
             return empty
         try:
-            waveform = load(self.clips[slot.clip], self.sampling_rate)
+            waveform = load(self._cropped(self.clips[slot.clip], slot.crop), self.sampling_rate)
         except AudioError as error:
             return empty._replace(problem=str(error))
         labels = None if self.labels is None else self.labels[slot.clip]
@@ -107,6 +114,10 @@ class SpeechDataset(Dataset[Row]):
         problems = {row.slot.clip: row.problem for row in rows if row.problem}
         tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in batch.items()}
         return tensors | ({"problems": problems} if problems else {})
+
+    def _cropped(self, clip: Any, position: float) -> Clip:
+        spare = clip.duration - self.max_seconds
+        return clip.segment(position * spare, self.max_seconds) if spare > 0 else clip
 
     def filler_batch(self, shape: Shape) -> dict[str, Tensor]:
         """A batch of `shape` with no clip in it."""

@@ -153,7 +153,9 @@ class _SoundFile:
 
     def blocks(self, first: int) -> Iterator[Frames]:
         if first:
-            self._sound.seek(first)
+            early = min(first, self.rate // 4)  # After a seek, Vorbis needs a moment to settle.
+            self._sound.seek(first - early)
+            self._sound.read(early, dtype="float32")
         while len(block := self._sound.read(_BLOCK, dtype="float32", always_2d=True)):
             yield block
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from .audio import Waveform, check_channel, convert, sample_count
@@ -45,6 +45,11 @@ class Utterance:
         """Take the manifest's word, where it gives one, so that the file stays closed until it is decoded."""
         if self._duration is None:
             self._duration = self.stated_duration
+
+    def segment(self, start: float, seconds: float) -> "Utterance":
+        part = replace(self, offset=(self.offset or 0) + start, stated_duration=seconds)
+        part.trust_stated_duration()
+        return part
 
     def blocks(self, sampling_rate: int) -> Iterator[Waveform]:
         with self._open() as decoder:

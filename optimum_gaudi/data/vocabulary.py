@@ -107,13 +107,16 @@ def check_ctc_head(config: Any, tokenizer: Any, name: str) -> None:
         )
 
 
-def build_tokenizer(texts: Iterable[str], ignored: str, pad: str, unknown: str, delimiter: str) -> Any:
+def build_tokenizer(
+    texts: Iterable[str], ignored: str, pad: str, unknown: str, delimiter: str, language: str | None = None
+) -> Any:
     """A tokenizer over the lower-cased characters of `texts`. The pad token, the CTC blank, has id 0."""
     characters = {character for text in texts for character in clean(text, ignored).lower()} - {" "}
     tokens = dict.fromkeys([pad, unknown, delimiter, *sorted(characters)])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "vocab.json")
-        path.write_text(json.dumps({token: id for id, token in enumerate(tokens)}), encoding="utf-8")
+        vocabulary = {token: id for id, token in enumerate(tokens)}
+        path.write_text(json.dumps({language: vocabulary} if language else vocabulary), encoding="utf-8")
         return Wav2Vec2CTCTokenizer(
             str(path),
             pad_token=pad,
@@ -121,4 +124,5 @@ def build_tokenizer(texts: Iterable[str], ignored: str, pad: str, unknown: str, 
             word_delimiter_token=delimiter,
             bos_token=None,
             eos_token=None,
+            target_lang=language,
         )

@@ -26,7 +26,7 @@ from .windows import Frames, Window, slide, stitch
 ONE_PASS_SECONDS = 40
 """Clips up to this length are heard whole, as stock transformers hears them."""
 WINDOW_SECONDS = 8.0
-_OVERLAP_SHARE = 1 / 4
+_OVERLAP_SHARE = 3 / 8
 _STATIC_BUCKETS = 8
 
 

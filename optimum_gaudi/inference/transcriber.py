@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoModelForCTC
 
 from ..adapter import ensure_adapted
 from ..backends import select_backend
@@ -53,6 +54,7 @@ class Transcriber:
         batch_size: int | None = None,
         graphs: bool = True,
         window_seconds: float | None = None,
+        language: str | None = None,
         cache_dir: str | None = None,
         token: str | None = None,
         revision: str | None = None,
@@ -62,7 +64,8 @@ class Transcriber:
         `device` is "auto", "hpu", "cuda" or "cpu". `dtype` is "float32", "bfloat16" or "auto", which is
         bf16 where the hardware has it natively. By default the batch size suits the device. With
         `graphs=False` a card neither captures graphs nor compiles. Clips longer than `window_seconds` are
-        heard in windows of that length; by default those over 40 s are, in windows of 8 s.
+        heard in windows of that length; by default those over 40 s are, in windows of 8 s. `language`
+        picks an MMS adapter.
         """
         kind = str(device).partition(":")[0]
         backend = select_backend(kind)
@@ -74,10 +77,12 @@ class Transcriber:
 
         checkpoint = Checkpoint(os.fspath(name), cache_dir, token, revision)
         config = checkpoint.config()
-        tokenizer, feature_extractor = checkpoint.tokenizer(), checkpoint.feature_extractor()
-        model, missing = checkpoint.ctc_model(config)
+        tokenizer, feature_extractor = checkpoint.tokenizer(language), checkpoint.feature_extractor()
+        model, missing = checkpoint.model(AutoModelForCTC, config)
         if missing:
             raise UsageError(f"{name} lacks the weights {some_of(missing)}. Fine-tune it with optimum-gaudi finetune.")
+        if language is not None:
+            checkpoint.load_adapter(model, language)
         model = model.to(backend.device if kind == "auto" else device, getattr(torch, precision))
         return cls(
             model, feature_extractor, tokenizer, batch_size=batch_size, graphs=graphs, window_seconds=window_seconds

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
@@ -13,6 +15,33 @@ from ..errors import UsageError
 from .port import Ported
 
 FUSED_SDPA = "gaudi_fused_sdpa"
+
+
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, with_weights: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`[B, H, T, D]` to `[B, T, H * D]`, as the config of `module` says. Causality is a matter for `mask`.
+
+    Fused kernels keep no weights, so `with_weights` takes the explicit form whatever is configured.
+    """
+    implementation = "eager" if with_weights else module.config._attn_implementation
+    dropout = module.dropout if module.training else 0.0
+    if implementation == "eager":
+        scores = query @ key.transpose(2, 3) * scale
+        if mask is not None:
+            scores = scores + mask if mask.is_floating_point() else additive_mask(mask, scores)
+        weights = F.dropout(scores.softmax(-1), dropout).to(value.dtype)
+        return (weights @ value).transpose(1, 2).flatten(2), weights if with_weights else None
+    # Not through the registry: optimum-habana may hold the same name there.
+    kernel = fused_sdpa_forward if implementation == FUSED_SDPA else ALL_ATTENTION_FUNCTIONS[implementation]
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(query.dtype)
+    return kernel(module, query, key, value, mask, dropout=dropout, scaling=scale, is_causal=False)[0].flatten(2), None
+
+
+def additive_mask(attended: Tensor, bias: Tensor) -> Tensor:
+    """`bias` where `attended`, and elsewhere the finite value that Gaudi's kernel is tested with."""
+    return torch.where(attended, bias, max(-1e9, torch.finfo(bias.dtype).min))
 
 
 def fused_sdpa_forward(

@@ -1,8 +1,9 @@
 """What every ported model shares: the class swap, its options, and the contract of a static head."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -10,29 +11,69 @@ from ..backends import KernelOptions
 
 
 class Ported:
-    """Mixin of every replacement class. Instances hold options, never tensors, so checkpoints stay stock."""
+    """Mixed into a stock class to make its replacement. It adds no weights, so checkpoints stay stock."""
 
     exact_padding: bool = True
     kernel_options: KernelOptions = KernelOptions()
 
     def adopt_children(self) -> None:
-        """Swap children whose stock class is too common for the port's table."""
+        """Finish the swap of this module, as for children whose stock class is too common for the port's table."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...  # The stock class supplies the children.
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-class StaticHead(Ported):
+class PortedModel(Ported):
+    """A whole transformers model."""
+
+    port: "Port"
+    _supports_sdpa = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Reached by `type(model)(config)`, whose children would otherwise be stock.
+        super().__init__(*args, **kwargs)
+        self.port.swap(self)  # type: ignore[arg-type]
+
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        return True  # Stock decides by searching the source of the class's module.
+
+    @classmethod
+    def is_custom_code(cls) -> bool:
+        return False  # Custom code has its checkpoint keys converted and its weights initialised differently.
+
+    def set_use_kernels(self, *args: Any, **kwargs: Any) -> None:
+        """Kernels come from the backend. Loading would switch on the Hub's, which refuse a Gaudi card."""
+
+    def _as_requested(self, output: Any, return_dict: bool | None) -> Any:
+        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+
+class StaticHead(PortedModel):
     """A model whose whole forward can be captured, with or without its loss."""
 
+    # `**kwargs` alone would make Trainer assume that the loss is already scaled for accumulation.
+    accepts_loss_kwargs = False
     output_class: Any
     input_names: tuple[str, ...]
     """The keywords that change what `forward` computes."""
+    labels_per: str | None = None
+    """One of "clip", "frame" or "token": how its labels are padded."""
 
     def loss_is_static(self) -> bool:
         """Whether the loss can be part of the graph on the model's device."""
-        raise NotImplementedError
+        return True
 
     def loss_from_logits(self, logits: Tensor, inputs: Mapping[str, Any]) -> Tensor:
-        """The loss that `forward(**inputs)` returns, given its logits."""
+        """The loss that `forward(**inputs)` returns, given its logits. Needed only if it is not always static."""
         raise NotImplementedError
+
+    def describe_loss(self, backend: Any) -> str | None:
+        """Its kernel, where there is a choice."""
+        return None
 
     def count_loss_terms(self, inputs: Mapping[str, Any]) -> int | None:
         """How many terms the loss of this batch on the host is the mean of; None if it is a sum."""
@@ -68,6 +109,21 @@ class Port:
                 assert isinstance(module, Ported)
                 module.kernel_options = options
                 module.adopt_children()
+
+
+def build_port(parts: Mapping[Any, type[Ported]], home: str) -> Port:
+    """Mix each part into its stock class. The results live in the module `home`, where pickle finds them.
+
+    Each keeps its stock class's name: transformers writes that name into `architectures`, and looks models up by it.
+    """
+    replacements: dict[Any, Any] = {}
+    for stock, part in parts.items():
+        replacements[stock] = type(stock.__name__, (part, stock), {"__module__": home, "__doc__": stock.__doc__})
+        setattr(sys.modules[home], stock.__name__, replacements[stock])
+    port = Port(tuple(stock for stock, part in parts.items() if issubclass(part, PortedModel)), replacements)
+    for stock in port.models:
+        replacements[stock].port = port
+    return port
 
 
 def ported_modules(model: nn.Module) -> list[Ported]:

@@ -34,7 +34,7 @@ class CorpusArguments:
 
     @property
     def source(self) -> Any:
-        return self.dataset_dir or self.dataset_name
+        return self.dataset_name if self.dataset_dir is None else self.dataset_dir
 
     def read_options(self, **more: Any) -> ReadOptions:
         return ReadOptions(

@@ -61,7 +61,13 @@ class Clips:
             _append(folder, [Finding(clip, "unreadable", problem)])
 
 
-def select_clips(data: CorpusArguments, options: ReadOptions, args: Any) -> Clips:
+def select_clips(
+    data: CorpusArguments,
+    options: ReadOptions,
+    args: Any,
+    held_out: Sequence[str] = ("test", "validation"),
+    may_lack_held_out: bool = False,
+) -> Clips:
     """The clips that pass the checks on manifest and headers.
 
     When neither phase is asked for, the run trains, and evaluates if the corpus has a split for it.
@@ -84,10 +90,10 @@ def select_clips(data: CorpusArguments, options: ReadOptions, args: Any) -> Clip
 
     evaluation: list[Utterance] = []
     if do_eval or not do_train:
-        eval_split = eval_split or corpus.splits_for("test", "validation", apart_from={clip.split for clip in train})
+        eval_split = eval_split or corpus.splits_for(*held_out, apart_from={clip.split for clip in train})
         if eval_split is not None or not train:
             evaluation = corpus.select(eval_split)
-        elif do_eval:
+        elif do_eval and not may_lack_held_out:
             raise UsageError(
                 f"{corpus.name} has no held-out test or validation split. Name one with --eval_split_name, "
                 "or drop --do_eval."
@@ -112,8 +118,8 @@ def screened(train: list[Utterance], evaluation: list[Utterance], data: CorpusAr
         )
     else:
         clips.leave_out(found)
-    held_out = {place_of(clip): clip.split for clip in clips.evaluation}
-    leaks = (clip for clip in clips.train if held_out.get(place_of(clip), clip.split) != clip.split)
+    evaluated = {place_of(clip): clip.split for clip in clips.evaluation}
+    leaks = (clip for clip in clips.train if evaluated.get(place_of(clip), clip.split) != clip.split)
     clips.leave_out(Finding(clip, "also in the evaluation split") for clip in leaks)
     return clips
 

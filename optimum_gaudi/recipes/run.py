@@ -9,18 +9,29 @@ from ..log import logger
 from ..training.arguments import GaudiTrainingArguments
 from ..training.bucketed import BucketedTrainer, plan_dataset
 from ..training.checkpoint_store import explained_if_unwritable
+from .arguments import CorpusArguments
 from .clips import Clips
 from .model_card import RunDescription, write_model_card
 from .output_folder import forget_earlier_run
 
 
-def announce(train_set: SpeechDataset | None, eval_set: SpeechDataset | None, args: GaudiTrainingArguments) -> None:
+def announce(
+    clips: Clips,
+    train_set: SpeechDataset | None,
+    eval_set: SpeechDataset | None,
+    data: CorpusArguments,
+    args: GaudiTrainingArguments,
+) -> bool:
+    """Log the bucket plans. Returns whether the run goes on from here."""
     for phase, dataset in (("Training", train_set), ("Evaluation", eval_set)):
         if dataset is not None:
             plan = plan_dataset(dataset, args, training=dataset is train_set)
             logger.info("%s: %s", phase, plan.describe(dataset.sampling_rate))
     if eval_set is None and not args.do_train:
         logger.warning("The corpus has no held-out test or validation split, so this run is not evaluated.")
+    if data.preprocessing_only:
+        clips.report(Path(args.output_dir) if args.should_save else None)
+    return not data.preprocessing_only
 
 
 def run(trainer: BucketedTrainer, clips: Clips, description: RunDescription) -> dict[str, float]:

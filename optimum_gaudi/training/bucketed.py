@@ -15,7 +15,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from ..data.batching import FILLER, BucketLoader, BucketSampler, SpeechDataset
 from ..data.buckets import BucketPlan, Shape, plan_buckets
 from ..errors import UsageError, first_line, some_of
-from ..models.port import static_head
+from ..models.port import unwrapped
 from ..warm_up import warm_up
 from .arguments import GaudiTrainingArguments
 from .progress import AudioRateCallback, show_on_progress_bar
@@ -149,7 +149,7 @@ class BucketedTrainer(GaudiTrainer):
         self._profiler.before_prediction_step()
         self._report_problems(self.callback_handler.eval_dataloader.speech, inputs)
         loss, results = self._evaluate_batch(model, inputs)
-        clips, terms = inputs["clips"].tolist(), static_head(self.model).count_loss_terms(inputs)  # type: ignore[union-attr]
+        clips, terms = inputs["clips"].tolist(), unwrapped(self.model).count_loss_terms(inputs)
         self._results += [(clip, result) for clip, result in zip(clips, results, strict=True) if clip != FILLER]
         self._losses.append((loss, len(clips) - clips.count(FILLER)) if terms is None else (loss * terms, terms))
         return None, None, None

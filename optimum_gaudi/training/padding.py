@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..data.batching import LABEL_PADDING
 from ..data.buckets import Shape, round_up_to_ladder
@@ -21,20 +22,25 @@ class BatchPadder:
     The exception spares a collator that already pads to one shape from being padded again.
     """
 
-    def __init__(self, rows: int, widen_audio: bool) -> None:
-        self.rows, self.widen_audio = rows, widen_audio
+    def __init__(self, rows: int, head: Any) -> None:
+        self.rows, self.head, self.widen_audio = rows, head, head.exact_padding
         self._first: Shape | None = None
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """`batch`, which is on the host, with filler rows and padding that its mask covers."""
         values, mask, labels = batch["input_values"], batch.get("attention_mask"), batch.get("labels")
-        shape = self._shape_for(Shape(len(values), values.shape[1], 0 if labels is None else labels.shape[1]))
+        tokens = labels.shape[1] if labels is not None and self.head.labels_per == "token" else 0
+        shape = self._shape_for(Shape(len(values), values.shape[1], tokens))
         mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask.bool()
         padded = dict(batch)
         padded["input_values"] = _pad(values, shape.rows, shape.samples, 0)
         padded["attention_mask"] = _pad(mask, shape.rows, shape.samples, 0)
-        if labels is not None:
+        if labels is not None and self.head.labels_per == "token":
             padded["labels"] = _pad(labels, shape.rows, shape.label_length, LABEL_PADDING)
+        elif labels is not None and self.head.labels_per == "frame":
+            padded["labels"] = _pad(labels, shape.rows, max(*self.head.count_frames([shape.samples]), 1), 0)
+        elif labels is not None:
+            padded["labels"] = F.pad(labels.flatten(), (0, shape.rows - len(labels)), value=LABEL_PADDING)
         return padded
 
     def _shape_for(self, given: Shape) -> Shape:
@@ -46,10 +52,18 @@ class BatchPadder:
         return Shape(given.rows, samples, round_up_to_ladder(given.label_length, samples // _SAMPLES_PER_LABEL + 1, 1))
 
 
-def cut_logits(logits: Tensor, rows: int, frames: int) -> Tensor:
-    """`logits` without what padding added. Cut on the host, where a new shape costs no compilation."""
-    return logits.cpu()[:rows, :frames].contiguous().to(logits.device)
+def cut_outputs(outputs: Any, head: Any, inputs: Mapping[str, Any]) -> Any:
+    """`outputs` without what padding added to `inputs`. Cut on the host, where a new shape costs no compilation."""
+    rows, samples = inputs["input_values"].shape
+    frames = max(*head.count_frames([samples]), 1)
+
+    def cut(tensor: Tensor) -> Tensor:
+        if tensor.ndim < 2:
+            return tensor
+        return tensor.cpu()[:rows, : frames if tensor.ndim == 3 else None].contiguous().to(tensor.device)
+
+    return tree_map_only(Tensor, cut, outputs)
 
 
 def _pad(tensor: Tensor, rows: int, width: int, value: int) -> Tensor:
-    return F.pad(tensor, (0, width - tensor.shape[1], 0, rows - len(tensor)), value=value)
+    return F.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, width - tensor.shape[1], 0, rows - len(tensor)), value=value)

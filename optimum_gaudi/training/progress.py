@@ -17,6 +17,7 @@ _ON_THE_BAR = {
     "eval_wer": "WER {:.1%}",
     "eval_cer": "CER {:.1%}",
     "eval_blank_share": "blanks {:.0%}",
+    "perplexity": "perplexity {:.0f}",
     "eval_accuracy": "accuracy {:.1%}",
 }
 

@@ -23,7 +23,7 @@ from .callbacks import DeviceCallback, ProfilerCallback, ThroughputCallback
 from .config import GaudiConfig
 from .distributed import choose_ddp_options, fsdp_allowed_on_cpu
 from .optimizer import FusedUpdate
-from .padding import BatchPadder, cut_logits
+from .padding import BatchPadder, cut_outputs
 from .setup import apply_gaudi_config, check_vocabulary, choose_execution, configure_kernels, memory_remedy
 from .temporary import temporarily
 from .termination import with_steadfast_workers
@@ -174,12 +174,12 @@ class GaudiTrainer(GuardedTrainer):
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None
     ) -> tuple[Any, Any, Any]:
         with explained_if_out_of_memory(memory_remedy(self._backend, training=False)), self._on_device():
+            if self._runner and "return_loss" in self._runner.model.input_names:
+                inputs = {"return_loss": True, **inputs}
             padded = self._checked_and_padded(inputs, training=False)
             loss, logits, labels = super().prediction_step(model, padded, prediction_loss_only, ignore_keys)
         if padded is not inputs and logits is not None:
-            rows, samples = inputs["input_values"].shape
-            (frames,) = self._runner.model.count_frames([samples])  # type: ignore[union-attr]
-            logits = cut_logits(logits, rows, max(frames, 1))
+            logits = cut_outputs(logits, static_head(self.model), inputs)
             labels = None if labels is None else inputs["labels"].to(labels.device)
         return loss, logits, labels
 
@@ -226,13 +226,15 @@ class GaudiTrainer(GuardedTrainer):
         if not self._backend.needs_static_shapes or not self._pads_batches(inputs):
             return inputs
         rows = self._train_batch_size if training else self.args.eval_batch_size
-        return self._padders.setdefault(training, BatchPadder(rows, widen_audio=head.exact_padding))(inputs)
+        return self._padders.setdefault(training, BatchPadder(rows, head))(inputs)
 
     def _pads_batches(self, inputs: Mapping[str, Any]) -> bool:
         """Whether padding is invisible: it is not to a loss of the caller's own, or in outputs other than logits."""
         config = self._runner.model.config  # type: ignore[union-attr]
         visible_to = [name for name in ("mask_time_indices",) if inputs.get(name) is not None]
         visible_to += [k for k in ("output_hidden_states", "output_attentions") if inputs.get(k, getattr(config, k))]
+        if not self._runner.model.exact_padding and self._runner.model.labels_per == "frame":  # type: ignore[union-attr]
+            visible_to.append("stock's loss over frames")
         if self._has_custom_loss():
             visible_to.append("a custom loss")
         if visible_to:

@@ -96,12 +96,17 @@ class GuardedTrainer(ResumableTrainer):
         head, given = static_head(self.model), [batch for batch in batches if batch]
         if head is None or self._has_custom_loss() or not given or self.args.n_gpu > 1:
             return
-        terms = [head.count_loss_terms(batch) for batch in given]
-        shares = torch.tensor([1 if count is None else count for count in terms], dtype=torch.float32)
-        shares = shares.to(self.args.device)
+        factors, terms = zip(*(self._share_of(head, batch) for batch in given), strict=True)
+        shares = torch.tensor(factors, dtype=torch.float32).to(self.args.device)
         if None not in terms:
-            shares = shares / self.accelerator.reduce(shares.sum(), "sum").clamp(min=1)
+            total = torch.tensor(float(sum(terms))).to(self.args.device)
+            shares = shares / self.accelerator.reduce(total, "sum").clamp(min=1)
         self._weights.extend(shares * (len(batches) * self.args.world_size))
+
+    def _share_of(self, head: Any, batch: Mapping[str, Any]) -> tuple[int, int | None]:
+        """What turns the batch's loss into a sum, and what the batch adds to the step's divisor if there is one."""
+        terms = head.count_loss_terms(batch)
+        return 1 if terms is None else terms, terms
 
     def _settle_gradients(self) -> None:
         if self.state.global_step < self.args.head_only_steps:

@@ -61,7 +61,8 @@ class HpuBackend(Backend):
         causal: bool,
         options: KernelOptions,
     ) -> Tensor:
-        if self._fused_sdpa is None:
+        # The kernel gives a mask no gradient.
+        if self._fused_sdpa is None or (mask is not None and mask.requires_grad):
             return super().attention(query, key, value, mask, dropout, scale, causal, options)
         # The kernel is on no autocast list and takes one dtype.
         dtype = torch.get_autocast_dtype("hpu") if torch.is_autocast_enabled("hpu") else query.dtype
@@ -92,6 +93,10 @@ class HpuBackend(Backend):
             log_probs.contiguous(), targets, input_lengths.long(), target_lengths.long(), blank, "none", False
         )
         return torch.where(in_range.all(-1), losses, torch.nan)
+
+    def gumbel_noise(self, like: Tensor) -> Tensor:
+        # `exponential_` is not among the card's documented kernels.
+        return -(-torch.rand_like(like).clamp(1e-20, 1 - 1e-7).log()).log()
 
     def can_capture_ctc(self, options: KernelOptions) -> bool:
         return self._fused_ctc is not None and options.fused_ctc

@@ -1,9 +1,14 @@
-"""wav2vec2, exact under padding and free of host reads.
+"""wav2vec2, exact under padding and free of host reads. Its parts also serve the rest of the family."""
 
-Each class has the name of the stock class that it replaces: transformers writes that name into
-`architectures`, and looks models up by it.
-"""
+from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
 
-from .model import PORT
+from .family import family_port
+from .pretraining import ForPreTraining, GumbelVectorQuantizer
 
-__all__ = ["PORT"]
+PORT = family_port(
+    stock,
+    "Wav2Vec2",
+    __name__,
+    ForPreTraining=ForPreTraining,
+    GumbelVectorQuantizer=GumbelVectorQuantizer,
+)

@@ -5,20 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
-from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
 
 from ...compat import LAST_HIDDEN_STATE_IS_NORMED
 from ...ops.lengths import conv_output_lengths, lengths_to_mask, mask_to_lengths, zero_padding
 from ..port import Ported
 
 
-class _Encoder(Ported, torch.nn.Module):
-    norm_comes_last: bool
-    config: Any
-    layers: torch.nn.ModuleList
-    pos_conv_embed: torch.nn.Module
-    layer_norm: torch.nn.Module
-    dropout: torch.nn.Module
+class PositionalConvEmbedding(Ported):
+    def forward(self, hidden_states: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """One convolution, so the zeros that its input has past each clip's end suffice."""
+        return self.activation(self.padding(self.conv(hidden_states.transpose(1, 2)))).transpose(1, 2)
+
+
+class Encoder(Ported):
+    norm_comes_last = False
+    undroppable_layers = 0
 
     def forward(
         self,
@@ -36,18 +37,20 @@ class _Encoder(Ported, torch.nn.Module):
             key_mask = lengths_to_mask(lengths.clamp(min=1), hidden_states.shape[1])[:, None, None]
 
         hidden = zero_padding(hidden_states, lengths)
-        hidden = hidden + self.pos_conv_embed(hidden)
+        hidden = hidden + self.pos_conv_embed(hidden, lengths if self.exact_padding else None)
         hidden = self.dropout(hidden if self.norm_comes_last else self.layer_norm(hidden))
 
         kept = None
         if self.training and self.config.layerdrop > 0:
             kept = torch.rand(len(self.layers), dtype=torch.float32, device=hidden.device) >= self.config.layerdrop
 
-        states, attentions = [hidden], []
+        states, attentions, bias = [hidden], [], None
         for index, layer in enumerate(self.layers):
-            output, weights = layer(hidden, key_mask, output_attentions)
+            output, weights, bias = layer(hidden, key_mask, output_attentions, bias)
             # A dropped layer still runs: a branch would be frozen into the graph.
-            hidden = output if kept is None else torch.where(kept[index], output, hidden)
+            hidden = (
+                output if kept is None or index < self.undroppable_layers else torch.where(kept[index], output, hidden)
+            )
             attentions.append(weights)
             if output_hidden_states:
                 states.append(hidden)
@@ -64,22 +67,18 @@ class _Encoder(Ported, torch.nn.Module):
         return result if return_dict else result.to_tuple()
 
 
-class Wav2Vec2Encoder(_Encoder, stock.Wav2Vec2Encoder):
-    norm_comes_last = False
-
-
-class Wav2Vec2EncoderStableLayerNorm(_Encoder, stock.Wav2Vec2EncoderStableLayerNorm):
+class EncoderStableLayerNorm(Encoder):
     norm_comes_last = True
 
 
-class Wav2Vec2AdapterLayer(Ported, stock.Wav2Vec2AdapterLayer):
+class AdapterLayer(Ported):
     def forward(self, hidden_states: Tensor) -> Tensor:
         """A gated convolution of `[B, C, T]`, spelled out because Gaudi lists `glu` for fp32 only."""
         values, gates = self.conv(hidden_states).chunk(2, dim=1)
         return values * gates.sigmoid()
 
 
-class Wav2Vec2Adapter(Ported, stock.Wav2Vec2Adapter):
+class Adapter(Ported):
     def forward(self, hidden_states: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Downsample `[B, T, C]`. No layer is ever dropped here: in stock that changes the number of frames."""
         hidden = hidden_states if self.proj is None else self.proj_layer_norm(self.proj(hidden_states))

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
 
 from ...backends import backend_of
 from ...errors import UsageError
@@ -18,7 +17,7 @@ class Conv1d(nn.Conv1d):
         return backend_of(input).conv1d(input, weight, bias, self.stride[0])
 
 
-class Wav2Vec2GroupNormConvLayer(Ported, stock.Wav2Vec2GroupNormConvLayer):
+class GroupNormConvLayer(Ported):
     def forward(self, hidden_states: Tensor, lengths: Tensor | None = None) -> Tensor:
         """`[B, 1, N]` to `[B, C, T]`. Stock normalises over the padding too, which changes every frame."""
         conv, norm = self.conv, self.layer_norm
@@ -35,7 +34,7 @@ class Wav2Vec2GroupNormConvLayer(Ported, stock.Wav2Vec2GroupNormConvLayer):
         return self.activation(normalized).transpose(1, 2)
 
 
-class Wav2Vec2FeatureEncoder(Ported, stock.Wav2Vec2FeatureEncoder):
+class FeatureEncoder(Ported):
     def adopt_children(self) -> None:
         for module in self.modules():
             if type(module) is nn.Conv1d:
@@ -51,7 +50,7 @@ class Wav2Vec2FeatureEncoder(Ported, stock.Wav2Vec2FeatureEncoder):
             hidden = hidden.detach().requires_grad_()
 
         first, *rest = self.conv_layers
-        if isinstance(first, Wav2Vec2GroupNormConvLayer):
+        if isinstance(first, GroupNormConvLayer):
             hidden = first(hidden, lengths)
         else:
             hidden = first(hidden.to(first.conv.weight.dtype))

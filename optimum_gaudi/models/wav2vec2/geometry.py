@@ -37,5 +37,9 @@ def encoder_lengths(config: Any, samples: Tensor) -> Tensor:
 
 def output_lengths(config: Any, samples: Tensor) -> Tensor:
     """Frames per row that the model returns, after the convolutional adapter if it has one."""
-    layers = config.num_adapter_layers if config.add_adapter else 0
-    return conv_output_lengths(encoder_lengths(config, samples), [1] * layers, [config.adapter_stride] * layers)
+    strides = adapter_strides(config)
+    return conv_output_lengths(encoder_lengths(config, samples), [1] * len(strides), strides)
+
+
+def adapter_strides(config: Any) -> list[int]:
+    return [config.adapter_stride] * config.num_adapter_layers if getattr(config, "add_adapter", False) else []

@@ -14,7 +14,7 @@ def spec_augment(model: Any, hidden: Tensor, lengths: Tensor | None, time_mask: 
     A given `time_mask` `[B, T]` replaces the sampled one and also applies in evaluation.
     """
     config = model.config
-    if not config.apply_spec_augment:
+    if not getattr(config, "apply_spec_augment", True):
         return hidden
     rows, frames, channels = hidden.shape
 
@@ -22,14 +22,7 @@ def spec_augment(model: Any, hidden: Tensor, lengths: Tensor | None, time_mask: 
         return torch.full((rows,), size, dtype=torch.int32, device=hidden.device)
 
     if time_mask is None and model.training and config.mask_time_prob > 0:
-        time_mask = sample_span_mask(
-            whole(frames) if lengths is None else lengths,
-            frames,
-            config.mask_time_prob,
-            config.mask_time_length,
-            config.mask_time_min_masks,
-            fit_each_row=model.exact_padding,
-        )
+        time_mask = sample_time_mask(model, whole(frames) if lengths is None else lengths, frames)
     if time_mask is not None:
         if not hasattr(model, "masked_spec_embed"):
             raise ValueError("This model was built without a mask embedding. Load it with mask_time_prob > 0.")
@@ -42,8 +35,14 @@ def spec_augment(model: Any, hidden: Tensor, lengths: Tensor | None, time_mask: 
             channels,
             config.mask_feature_prob,
             config.mask_feature_length,
-            config.mask_feature_min_masks,
+            getattr(config, "mask_feature_min_masks", 0),  # WavLM's config lacks it.
             fit_each_row=True,
         )
         hidden = torch.where(feature_mask[:, None], 0.0, hidden)
     return hidden
+
+
+def sample_time_mask(model: Any, lengths: Tensor, frames: int) -> Tensor:
+    config = model.config
+    spans = (config.mask_time_prob, config.mask_time_length, config.mask_time_min_masks)
+    return sample_span_mask(lengths, frames, *spans, fit_each_row=model.exact_padding)

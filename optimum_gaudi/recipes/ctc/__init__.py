@@ -1,6 +1,6 @@
 """CTC fine-tuning."""
 
-from .arguments import TRAINING_DEFAULTS, DataArguments, ModelArguments
-from .finetune import finetune
+from .arguments import ARGUMENTS, TRAINING_DEFAULTS
+from .finetune import train
 
-__all__ = ["TRAINING_DEFAULTS", "DataArguments", "ModelArguments", "finetune"]
+__all__ = ["ARGUMENTS", "TRAINING_DEFAULTS", "train"]

@@ -1,9 +1,11 @@
 """The model and data flags of CTC fine-tuning, named as in optimum-habana's example."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import UsageError
+from ...training.arguments import GaudiTrainingArguments
 from ...training.fields import option, switch
 from ..arguments import TranscribedCorpusArguments
 from ..lora import LoraArguments
@@ -47,18 +49,29 @@ class ModelArguments(LoraArguments):
     ctc_loss_reduction: str = option("mean", "How the clips' losses combine.", choices=["mean", "sum"])
     ctc_zero_infinity: bool = option(False, "Count the loss of a clip that cannot be aligned as 0.")
     add_adapter: bool | None = switch("Add a convolutional adapter after the encoder. Default: as it is.")
+    target_language: str | None = option(None, "Train only this language's attention adapters and head, as MMS does.")
+    adapter_attn_dim: int | None = option(None, "The width of the attention adapters, for a checkpoint without any.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in _PROBABILITIES:
             if not 0 <= getattr(self, name) <= 1:
                 raise UsageError(f"--{name} is {getattr(self, name)}. Give a probability from 0 to 1.")
+        if self.target_language is not None and (self.lora_rank or not re.fullmatch(r"[\w-]+", self.target_language)):
+            raise UsageError("--target_language takes a code such as tur, and no --lora_rank. Correct or drop one.")
         for name in _SPAN_LENGTHS:
             if getattr(self, name) < 1:
                 raise UsageError(f"--{name} is {getattr(self, name)}. Set it to 1 or more.")
 
     def config_overrides(self) -> dict[str, Any]:
-        names = (*_PROBABILITIES, *_SPAN_LENGTHS, "ctc_loss_reduction", "ctc_zero_infinity", "add_adapter")
+        names = (
+            *_PROBABILITIES,
+            *_SPAN_LENGTHS,
+            "ctc_loss_reduction",
+            "ctc_zero_infinity",
+            "add_adapter",
+            "adapter_attn_dim",
+        )
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
@@ -83,3 +96,6 @@ class DataArguments(TranscribedCorpusArguments):
     @property
     def ignored_characters(self) -> str:
         return "".join(self.chars_to_ignore or ()).replace(" ", "")
+
+
+ARGUMENTS = (ModelArguments, DataArguments, GaudiTrainingArguments)

@@ -8,6 +8,7 @@ from transformers import Wav2Vec2Processor, set_seed
 from ...checkpoints import Checkpoint
 from ...data.batching import SpeechDataset
 from ...data.utterance import Utterance
+from ...errors import UsageError
 from ...training.arguments import GaudiTrainingArguments
 from ...training.ctc import CTCTrainer
 from ..clips import limit_durations, select_clips
@@ -17,12 +18,14 @@ from ..output_folder import check_output_folder
 from ..run import announce, run
 from .arguments import DataArguments, ModelArguments
 from .labels import unalignable
-from .model import load_model
+from .model import load_model, save_adapter
 
 
-def finetune(model_args: ModelArguments, data_args: DataArguments, args: GaudiTrainingArguments) -> dict[str, float]:
+def train(model_args: ModelArguments, data_args: DataArguments, args: GaudiTrainingArguments) -> dict[str, float]:
     """Train and evaluate as the arguments say. Returns the metrics that all_results.json also holds."""
     check_output_folder(Path(args.output_dir), args.overwrite_output_dir, args.resume_from_checkpoint)
+    if model_args.target_language and args.is_sharded:
+        raise UsageError("--target_language cannot be used with FSDP or DeepSpeed. Use DDP: there is little to shard.")
     clips = select_clips(data_args, data_args.read_options(cache_dir=model_args.cache_dir), args)
     limit_durations(clips, data_args.min_duration_in_seconds, data_args.max_duration_in_seconds)
 
@@ -40,9 +43,7 @@ def finetune(model_args: ModelArguments, data_args: DataArguments, args: GaudiTr
         return SpeechDataset(part, extractor.sampling_rate, extractor.do_normalize, targets) if part else None
 
     train_set, eval_set = dataset(clips.train), dataset(clips.evaluation)
-    announce(train_set, eval_set, args)
-    if data_args.preprocessing_only:
-        clips.report(Path(args.output_dir) if args.should_save else None)
+    if not announce(clips, train_set, eval_set, data_args, args):
         return {}
 
     trainer = CTCTrainer(
@@ -53,4 +54,7 @@ def finetune(model_args: ModelArguments, data_args: DataArguments, args: GaudiTr
         processing_class=Wav2Vec2Processor(feature_extractor=extractor, tokenizer=encoder.tokenizer),
         ignored_characters=encoder.ignored,
     )
-    return run(trainer, clips, RunDescription("automatic-speech-recognition", checkpoint.name, data_args.source))
+    metrics = run(trainer, clips, RunDescription("automatic-speech-recognition", checkpoint.name, data_args.source))
+    if model_args.target_language and train_set is not None and args.should_save:
+        save_adapter(model, model_args.target_language, Path(args.output_dir))
+    return metrics

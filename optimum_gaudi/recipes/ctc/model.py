@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from ...checkpoints import Checkpoint
+from safetensors.torch import save_file
+from transformers import AutoModelForCTC
+
+from ...checkpoints import Checkpoint, languages_of
 from ...data.vocabulary import LabelEncoder, build_tokenizer, check_ctc_head, list_characters
 from ...errors import UsageError, some_of
 from ...log import logger
@@ -19,21 +23,40 @@ def load_model(
 ) -> tuple[Any, LabelEncoder]:
     """The model to train on `texts` (none for evaluation only), and the encoder of its labels."""
     config = checkpoint.config()
+    language, had_adapters = arguments.target_language, getattr(config, "adapter_attn_dim", None)
+    if arguments.add_adapter and not hasattr(config, "add_adapter"):
+        raise UsageError(f"A {config.model_type} model has no convolutional adapter. Drop --add_adapter.")
+    if language and not (config.model_type == "wav2vec2" and config.do_stable_layer_norm):
+        raise UsageError("Attention adapters need a stable-layer-norm wav2vec2, such as MMS or XLS-R. Choose one.")
+    if language and not (had_adapters or arguments.adapter_attn_dim):
+        raise UsageError(f"{checkpoint.name} has no attention adapters. Add some with --adapter_attn_dim 16.")
     encoder, new_head = _choose_vocabulary(checkpoint, config, texts, arguments, data)
     tokenizer = encoder.tokenizer
     config.update(arguments.config_overrides())
     if new_head:
-        config.update({name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")})
         config.vocab_size = len(tokenizer)
-    else:
-        check_ctc_head(config, tokenizer, checkpoint.name)
+    if new_head or language:
+        config.update({name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")})
 
-    model, missing = checkpoint.ctc_model(config, new_head=new_head)
-    if missing := [name for name in missing if not (new_head and name.startswith("lm_head."))]:
+    model, missing = checkpoint.model(AutoModelForCTC, config, new_head="lm_head" if new_head else None)
+    if missing:
         logger.warning("Not in the checkpoint, so newly initialised: %s.", some_of(missing))
-    if arguments.freeze_feature_encoder:
+    if language and not new_head:
+        checkpoint.load_adapter(model, language)
+    check_ctc_head(model.config, tokenizer, checkpoint.name)
+    if language:
+        model.requires_grad_(False)
+        for parameter in model._get_adapters().values():
+            parameter.requires_grad_()
+    elif arguments.freeze_feature_encoder:
         model.freeze_feature_encoder()
     return model, encoder
+
+
+def save_adapter(model: Any, language: str, folder: Path) -> None:
+    """The file that `load_adapter` reads: the attention adapters and the CTC head."""
+    weights = {name: parameter.detach().cpu() for name, parameter in model._get_adapters().items()}
+    save_file(weights, folder / f"adapter.{language}.safetensors", {"format": "pt"})
 
 
 def _choose_vocabulary(
@@ -44,16 +67,18 @@ def _choose_vocabulary(
     # Pretrained-only checkpoints often carry a vocab.json, but no head that was trained for it.
     has_head = any(name.endswith("ForCTC") for name in config.architectures or ["ForCTC"])
     own = checkpoint.tokenizer() if has_head and checkpoint.has_vocabulary() else None
-    source = arguments.tokenizer_name_or_path
+    language, source = arguments.target_language, arguments.tokenizer_name_or_path
+    if language:
+        own = checkpoint.tokenizer(language) if own and language in languages_of(own) else None
     if source and arguments.vocabulary == "build":
         raise UsageError("--vocabulary build and --tokenizer_name_or_path contradict each other. Drop one of them.")
-    tokenizer = replace(checkpoint, name=source).tokenizer() if source else own
+    tokenizer = replace(checkpoint, name=source).tokenizer(language) if source else own
     new_head = arguments.vocabulary == "build" or own is None or own.get_vocab() != tokenizer.get_vocab()  # type: ignore[union-attr]
     if new_head and not texts:
         raise UsageError(f"{checkpoint.name} has no trained CTC head for this vocabulary. Add --do_train.")
 
     if tokenizer is None or arguments.vocabulary == "build":
-        tokenizer = build_tokenizer(texts, ignored, data.pad_token, data.unk_token, data.word_delimiter_token)
+        tokenizer = build_tokenizer(texts, ignored, data.pad_token, data.unk_token, data.word_delimiter_token, language)
         why = "as asked" if arguments.vocabulary == "build" else "as the checkpoint has none"
         logger.info("Vocabulary: built %d tokens from the training text, %s; the CTC head is new.", len(tokenizer), why)
         return LabelEncoder(tokenizer, ignored), True

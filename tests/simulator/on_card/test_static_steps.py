@@ -55,7 +55,12 @@ def test_a_transcriber_captures_nothing_for_new_clips_of_similar_lengths(checkpo
         transcribe([np.random.randn(n) for n in (9000, 15_000, 29_000, 31_000)])
     with watch() as second:
         transcribe([np.random.randn(n) for n in (30_000, 700, 28_500)])
-    assert (first[GRAPH], second[GRAPH], second["recipe"], second["host_read"]) == (2, 0, 0, 2)
+    assert (first[GRAPH], second[GRAPH], second["recipe"], second["host_read"]) == (
+        2,
+        0,
+        0,
+        4,
+    )  # Tokens and confidences.
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,16 @@
+#!/usr/bin/env python
+"""Audio classification, under the name and with the flags of optimum-habana's example.
+
+This is `optimum-gaudi train-classifier`; `--help` lists the flags.
+The steps are in optimum_gaudi/recipes/classification.py.
+"""
+
+import sys
+
+from optimum_gaudi.cli import main
+from optimum_gaudi.utils import check_min_version
+
+check_min_version("0.1.0")
+
+if __name__ == "__main__":
+    sys.exit(main(["train-classifier", *sys.argv[1:]]))
