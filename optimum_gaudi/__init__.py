@@ -15,10 +15,13 @@ if TYPE_CHECKING:
     from .inference.transcriber import Transcriber
     from .training.arguments import GaudiTrainingArguments
     from .training.config import GaudiConfig
+    from .training.seq2seq import GaudiSeq2SeqTrainer, GaudiSeq2SeqTrainingArguments
     from .training.trainer import GaudiTrainer
 
 __all__ = [
     "GaudiConfig",
+    "GaudiSeq2SeqTrainer",
+    "GaudiSeq2SeqTrainingArguments",
     "GaudiTrainer",
     "GaudiTrainingArguments",
     "Transcriber",
@@ -32,6 +35,8 @@ __all__ = [
 
 _HOMES = {
     "GaudiConfig": ".training.config",
+    "GaudiSeq2SeqTrainer": ".training.seq2seq",
+    "GaudiSeq2SeqTrainingArguments": ".training.seq2seq",
     "GaudiTrainer": ".training.trainer",
     "GaudiTrainingArguments": ".training.arguments",
     "Transcriber": ".inference.transcriber",

@@ -8,7 +8,7 @@ from torch import nn
 
 from .compat import drop_hub_kernels, warn_if_untested
 from .errors import UsageError
-from .models import data2vec_audio, hubert, unispeech, unispeech_sat, wav2vec2, wavlm
+from .models import data2vec_audio, hubert, unispeech, unispeech_sat, wav2vec2, wavlm, whisper
 from .models.attention import check_attention, default_attention, register_attention
 from .models.port import Port, Ported, ported_modules
 
@@ -19,6 +19,7 @@ PORTS: dict[str, Port] = {
     "unispeech": unispeech.PORT,
     "unispeech-sat": unispeech_sat.PORT,
     "wavlm": wavlm.PORT,
+    "whisper": whisper.PORT,
 }
 
 Model = TypeVar("Model", bound=nn.Module)

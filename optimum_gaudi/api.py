@@ -4,18 +4,20 @@ import os
 from dataclasses import fields
 from typing import Any
 
+from .checkpoints import Checkpoint
 from .data.corpus import ReadOptions
 from .errors import UsageError
 from .inference.transcriber import Transcriber
-from .recipes import ctc, transcription
+from .recipes import ctc, seq2seq, transcription
 
 
 def finetune(
     model: str | os.PathLike[str], data: Any, output_dir: str | os.PathLike[str], **flags: Any
 ) -> dict[str, float]:
     """`optimum-gaudi finetune`, with its flags as keywords. `data` may also be a `Dataset` or `DatasetDict`."""
-    recipe: Any = ctc
     name = os.fspath(model)
+    config = Checkpoint(name, *map(flags.get, ("cache_dir", "token", "model_revision"))).config()
+    recipe: Any = seq2seq if config.is_encoder_decoder else ctc
     flags = recipe.TRAINING_DEFAULTS | flags
     flags |= {"model_name_or_path": name, "dataset_name": data, "output_dir": os.fspath(output_dir)}
     classes = recipe.ARGUMENTS

@@ -44,17 +44,18 @@ class Checkpoint:
             return AutoFeatureExtractor.from_pretrained(self.name, **self._hub_options())
 
     def has_vocabulary(self) -> bool:
+        return self._has("vocab.json")
+
+    def _has(self, file: str) -> bool:
         if Path(self.name).is_dir():
-            return (Path(self.name) / "vocab.json").is_file()
+            return (Path(self.name) / file).is_file()
         with self._explained("vocabulary of", "Check the name and your connection"):
-            found = cached_file(
-                self.name, "vocab.json", _raise_exceptions_for_missing_entries=False, **self._hub_options()
-            )
+            found = cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self._hub_options())
         return found is not None
 
     def tokenizer(self, language: str | None = None) -> Any:
         """With a `language`, that vocabulary of a multilingual CTC checkpoint."""
-        if not self.has_vocabulary():
+        if not (self.has_vocabulary() or self._has("tokenizer.json")):
             raise UsageError(f"{self.name} has no vocab.json. Save its tokenizer there, or fine-tune it first.")
         with self._explained("tokenizer of", "Save the processor beside the model"):
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self._hub_options())

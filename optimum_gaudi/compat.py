@@ -11,6 +11,7 @@ import transformers
 from packaging.version import Version
 from torch import nn
 from transformers.integrations import deepspeed
+from transformers.modeling_outputs import Seq2SeqLMOutput
 from transformers.models.wav2vec2 import modeling_wav2vec2
 
 from .log import logger
@@ -27,6 +28,8 @@ LAST_HIDDEN_STATE_IS_NORMED = not getattr(modeling_wav2vec2.Wav2Vec2PreTrainedMo
 
 # With a weighted layer sum, earlier releases return the hidden states unasked.
 LAYER_SUMS_REVEAL_HIDDEN_STATES = not hasattr(modeling_wav2vec2, "filter_output_hidden_states")
+
+CACHE_FIELD = "cache" if "cache" in {field.name for field in fields(Seq2SeqLMOutput)} else "past_key_values"
 
 CHECKPOINTING_MAY_BE_REENTRANT = "activation_checkpointing" not in STOCK_ARGUMENT_DEFAULTS
 

@@ -31,9 +31,9 @@ class Execution:
     """Inference graphs give up their intermediate tensors between replays."""
 
     @classmethod
-    def best_for(cls, backend: Backend) -> "Execution":
+    def best_for(cls, backend: Backend, training: bool = True) -> "Execution":
         """Graphs in a card's lazy mode, the compiler in its eager mode, and plain calls elsewhere."""
-        return cls(backend.lazy, backend.lazy, compiled=backend.needs_static_shapes and not backend.lazy)
+        return cls(backend.lazy and training, backend.lazy, compiled=backend.needs_static_shapes and not backend.lazy)
 
     def describe(self) -> str:
         phases = ["training"] * self.training_graphs + ["inference"] * self.inference_graphs
@@ -48,14 +48,15 @@ class _Forward(nn.Module):
     Autocast is entered inside: around a capture it would also apply to the backward pass.
     """
 
-    def __init__(self, model: nn.Module, device_type: str, bf16_autocast: bool) -> None:
+    def __init__(self, model: Any, device_type: str, bf16_autocast: bool) -> None:
         super().__init__()
         self.model, self.device_type, self.bf16_autocast = model, device_type, bf16_autocast
+        self.fixed_inputs = dict(model.fixed_inputs)
 
     def forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
         with torch.autocast(self.device_type, torch.bfloat16, enabled=self.bf16_autocast):
             # The class's forward: the instance's may be the runner itself.
-            return dict(type(self.model).forward(self.model, **inputs, return_dict=True))
+            return dict(type(self.model).forward(self.model, **inputs, **self.fixed_inputs, return_dict=True))
 
 
 @dataclass
@@ -74,11 +75,13 @@ class _Phase:
 class StaticRunner:
     """Calls a `StaticHead` as `execution` says, and hides the aliasing of graph inputs and outputs."""
 
+    is_runner = True
+
     def __init__(self, model: Any, execution: Execution) -> None:
         self.model, self.execution = model, execution
         self.backend = backend_of(next(model.parameters()))
         self._plain = self._new_forward()
-        self._ungraphed = self._compile() if execution.compiled else self._plain
+        self._ungraphed = self.backend.compiled(self._new_forward()) if execution.compiled else self._plain
         self._training = _Phase("training", execution.training_graphs)
         self._inference = _Phase("inference", execution.inference_graphs)
 
@@ -98,7 +101,7 @@ class StaticRunner:
     def installed(self) -> Iterator[None]:
         """Serve the model's own forward for a while, so that wrappers such as DDP stay outside the graphs."""
         previous = vars(self.model).get("forward")
-        self.model.forward = self.__call__
+        self.model.forward = self
         try:
             yield
         finally:
@@ -170,17 +173,6 @@ class StaticRunner:
 
     def _new_forward(self) -> _Forward:
         return _Forward(self.model, self.backend.device.type, self.execution.bf16_autocast)
-
-    def _compile(self) -> Callable[..., Any]:
-        compiled = torch.compile(self._new_forward(), backend=self.backend.compile_backend, dynamic=False)
-        # By default the compiler gives up after 8 shapes, counted over every model in the process.
-        limit = torch._dynamo.config.accumulated_cache_size_limit
-
-        def run(inputs: dict[str, Any]) -> Any:
-            with torch._dynamo.config.patch(cache_size_limit=limit):
-                return compiled(inputs)
-
-        return run
 
 
 def _cloned(tensors: dict[str, Any]) -> dict[str, Any]:

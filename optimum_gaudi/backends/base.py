@@ -109,6 +109,18 @@ class Backend:
     def synchronize(self) -> None:
         """Wait until the device has finished its work."""
 
+    def compiled(self, module: nn.Module) -> Callable[..., Any]:
+        """`module`, compiled once per shape."""
+        compiled = torch.compile(module, backend=self.compile_backend, dynamic=False)
+        # By default the compiler gives up after 8 shapes, counted over every model in the process.
+        limit = torch._dynamo.config.accumulated_cache_size_limit
+
+        def run(*args: Any) -> Any:
+            with torch._dynamo.config.patch(cache_size_limit=limit):
+                return compiled(*args)
+
+        return run
+
     def training_graphs(self, module: nn.Module, max_graphs: int) -> Callable[..., Any]:
         """`module`, with forward and backward captured once per shape. Lazy backends only."""
         raise NotImplementedError(f"{self.name} captures no graphs")

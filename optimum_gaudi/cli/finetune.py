@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ from .parser import Parser, add_bridge_flags
 
 SUMMARIES = {
     "finetune": "fine-tune a checkpoint for speech recognition",
+    "finetune-seq2seq": "what finetune does for a Whisper checkpoint",
     "train-classifier": "fine-tune a checkpoint to give each clip a class",
     "pretrain": "pretrain wav2vec2 on audio without transcripts",
 }
+_RECIPES = dict(zip(SUMMARIES, ("ctc", "seq2seq", "classification", "pretraining"), strict=True))
 
 
 def add_command(commands: Any, name: str) -> Parser:
@@ -40,10 +43,18 @@ def apply_gaudi_config(argv: list[str]) -> None:
         GaudiConfig.from_pretrained(name).declare_autocast_bf16_fp32_ops()
 
 
-def recipe_for(command: str, argv: list[str]) -> Any:
-    from ..recipes import classification, ctc, pretraining
+def recipe_for(command: str) -> Any:
+    return import_module(f"..recipes.{_RECIPES[command]}", __package__)
 
-    return {"finetune": ctc, "train-classifier": classification, "pretrain": pretraining}[command]
+
+def _names_whisper(argv: list[str]) -> bool:
+    from ..checkpoints import Checkpoint
+
+    parser = Parser(prog="optimum-gaudi finetune", add_help=False)
+    for name in ("model_name_or_path", "cache_dir", "token", "model_revision"):
+        parser.flag(name)
+    known = vars(parser.parse_known_args(argv)[0])
+    return known["model_name_or_path"] is not None and Checkpoint(*known.values()).config().is_encoder_decoder
 
 
 def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> tuple[Any, Any, Any]:
@@ -55,7 +66,7 @@ def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> t
     class DataclassParser(HfArgumentParser, Parser):
         pass
 
-    recipe = recipe_for(command, argv)
+    recipe = recipe_for(command)
     parser = DataclassParser(recipe.ARGUMENTS, prog=f"optimum-gaudi {command}", description=SUMMARIES[command])
     parser.set_defaults(**recipe.TRAINING_DEFAULTS)
     if {"-h", "--help"} & set(argv):
@@ -78,9 +89,10 @@ def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> t
 
 
 def _run(options: argparse.Namespace) -> None:
-    model_args, data_args, args = parse(options.rest, options.device, options.command)
+    command = "finetune-seq2seq" if options.command == "finetune" and _names_whisper(options.rest) else options.command
+    model_args, data_args, args = parse(options.rest, options.device, command)
     with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its log.
-        metrics = recipe_for(options.command, options.rest).train(model_args, data_args, args)
+        metrics = recipe_for(command).train(model_args, data_args, args)
     if metrics and args.should_save:
         print(json.dumps(metrics, indent=2))
 

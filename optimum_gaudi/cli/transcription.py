@@ -13,7 +13,7 @@ from .corpus import DATA_HELP, add_corpus_flags, read_options
 from .parser import Parser
 
 # The flags that change a transcript, apart from rounding.
-_SETTINGS = ("channel", "window_seconds", "language")
+_SETTINGS = ("channel", "window_seconds", "language", "task", "timestamps")
 
 
 def add_transcribe(commands: Any) -> Parser:
@@ -24,6 +24,9 @@ def add_transcribe(commands: Any) -> Parser:
     parser.flag("output", type=_path, help="a folder, or a file that ends in a format's name; default: standard output")
     parser.flag("overwrite", action="store_true", help="replace what --output holds, instead of skipping finished work")
     parser.flag("split", help="only this split of a corpus, or several joined with +")
+    parser.flag(
+        "timestamps", action="store_true", help="Whisper: time the segments of short clips too, as subtitles do"
+    )
     add_corpus_flags(parser, with_text=False)
     parser.set_defaults(run=_transcribe)
     return parser
@@ -54,7 +57,8 @@ def _add_model_flags(parser: Parser) -> None:
     parser.flag("batch_size", type=int, metavar="N", help="clips per batch; default: what suits the device")
     parser.flag("no_graphs", action="store_true", help="on a card, use neither HPU graphs nor torch.compile")
     parser.flag("window_seconds", type=float, metavar="S", help="hear longer clips in windows of this length")
-    parser.flag("language", help="the adapter of an MMS checkpoint")
+    parser.flag("language", help="the adapter of an MMS checkpoint, or for Whisper the language; default: detected")
+    parser.flag("task", choices=["transcribe", "translate"], help="Whisper: translate writes English")
 
 
 def _path(text: str) -> Path:
@@ -73,12 +77,15 @@ def _loader(options: argparse.Namespace) -> Callable[[], Any]:
         graphs=not options.no_graphs,
         window_seconds=options.window_seconds,
         language=options.language,
+        task=options.task,
+        timestamps=getattr(options, "timestamps", False),
     )
 
 
 def _transcribe(options: argparse.Namespace) -> int:
     from ..recipes.transcription import transcribe
 
+    options.timestamps |= (options.format or getattr(options.output, "suffix", "")[1:].lower()) in ("srt", "vtt")
     model = str(Path(options.model).resolve()) if Path(options.model).exists() else options.model
     failures = transcribe(
         options.inputs,

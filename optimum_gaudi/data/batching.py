@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from .audio import Clip, Waveform, load, normalize, sample_count
-from .buckets import BucketPlan, Shape
+from .buckets import BucketPlan, Shape, plan_buckets
 from .decoders import AudioError
 
 FILLER = -1
@@ -85,6 +85,12 @@ class SpeechDataset(Dataset[Row]):
 
     def label_lengths(self) -> list[int] | None:
         return None if self.labels is None else [max(len(labels), 1) for labels in self.labels]
+
+    def plan(self, rows: int | None, max_buckets: int, replicas: int, max_samples: int | None) -> BucketPlan:
+        labels = self.label_lengths()
+        return plan_buckets(
+            self.lengths, rows, max_buckets, label_lengths=labels, replicas=replicas, max_samples=max_samples
+        )
 
     def __getitem__(self, slot: Slot) -> Row:
         empty = Row(slot, np.zeros(0, np.float32), None if self.labels is None else [])

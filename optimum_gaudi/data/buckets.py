@@ -57,6 +57,9 @@ class BucketPlan:
     def describe(self, sampling_rate: int) -> str:
         clips, minutes = sum(len(bucket.members) for bucket in self.buckets), self.real_samples / sampling_rate / 60
         shapes = ", ".join(f"{shape.rows} x {shape.samples / sampling_rate:.1f} s" for shape in reversed(self.shapes))
+        if len({shape.samples for shape in self.shapes}) == 1 < len(self.shapes):
+            lengths = ", ".join(str(shape.label_length) for shape in reversed(self.shapes))
+            shapes = f"{shapes.partition(',')[0]} with {lengths} tokens"
         return f"{clips} clips, {minutes:.1f} min, in buckets of {shapes}; {self.padding:.1%} padding."
 
 

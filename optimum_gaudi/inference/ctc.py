@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -50,8 +49,7 @@ class CTCEngine(Engine):
         self.longest_row = self._window if window_seconds else ONE_PASS_SECONDS * rate
         self._decode = GreedyDecoder(tokenizer, self._stride / rate)
 
-        execution = replace(Execution.best_for(self.backend), training_graphs=False)
-        self._runner = StaticRunner(model, execution if graphs else Execution())
+        self._runner = StaticRunner(model, Execution.best_for(self.backend, training=False) if graphs else Execution())
         self._shapes: list[Shape] = []
         self._warm_shapes: set[Shape] = set()
         logger.info(self._runner.describe(with_loss=False))
@@ -78,7 +76,7 @@ class CTCEngine(Engine):
     def _dataset(self, clips: Sequence[Clip]) -> SpeechDataset:
         return SpeechDataset(clips, self.sampling_rate, self._normalizes)
 
-    def _transcribe_batch(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Transcript]:
+    def _transcribe_batch(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Transcript | None]:
         rows = zip(self._frames(batch, lengths), lengths, strict=True)
         return [self._decode(frames, length / self.sampling_rate) for frames, length in rows]
 

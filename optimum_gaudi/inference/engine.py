@@ -60,7 +60,7 @@ class Engine:
             results = dict(zip(short, self._transcribe_short([clips[index] for index in short]), strict=True))
             for index in group:
                 try:
-                    yield results[index] if index in results else self._transcribe_long(clips[index])
+                    yield results.get(index) or self._transcribe_long(clips[index])
                 except AudioError as error:
                     yield error
 
@@ -75,7 +75,8 @@ class Engine:
     def _dataset(self, clips: Sequence[Clip]) -> SpeechDataset:
         raise NotImplementedError
 
-    def _transcribe_batch(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Transcript]:
+    def _transcribe_batch(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Transcript | None]:
+        """None for a row that turns out to need the treatment of a long clip."""
         raise NotImplementedError
 
     def _transcribe_long(self, clip: Clip) -> Transcript:
@@ -97,7 +98,7 @@ class Engine:
                 yield range(first, index + 1)
                 first, batches = index + 1, 0.0
 
-    def _transcribe_short(self, clips: Sequence[Clip]) -> list[Transcript | AudioError]:
+    def _transcribe_short(self, clips: Sequence[Clip]) -> list[Transcript | AudioError | None]:
         dataset = self._dataset(clips)
 
         def batches() -> Iterator[tuple[Shape, list[int], dict[str, Any]]]:
@@ -108,7 +109,7 @@ class Engine:
                 rows = [dataset[Slot(clip, shape)] for clip in members + [FILLER] * (shape.rows - len(members))]
                 yield shape, [len(row.waveform) for row in rows], dataset.collate(rows)
 
-        results: dict[int, Transcript | AudioError] = {}
+        results: dict[int, Transcript | AudioError | None] = {}
         for shape, lengths, batch in prefetched(batches()):
             self.usage.count(shape, lengths)
             results.update(zip(batch["clips"].tolist(), self._transcribe_batch(batch, lengths), strict=True))

@@ -4,10 +4,12 @@ import html
 import json
 import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import regex
 
 from ..data.utterance import Utterance
-from .transcript import Transcript, Word, join_words
+from .transcript import UNSPACED, Segment, Transcript, Word, join_words
 
 FORMATS = ("txt", "jsonl", "srt", "vtt")
 SUBTITLES = ("srt", "vtt")
@@ -15,6 +17,7 @@ SUBTITLES = ("srt", "vtt")
 # The usual broadcast limits.
 _LINE_CHARACTERS, _MAX_CUE_SECONDS, _MIN_CUE_SECONDS = 42, 7.0, 1.0
 _PAUSE_SECONDS = 1.0
+_WORD = regex.compile(rf"{UNSPACED}[\p{{M}}\p{{P}}]*|\S+")
 # SRT has no escapes, so what players take for markup becomes a look-alike.
 _SRT_SAFE = str.maketrans("<>{}", "\u2039\u203a\uff5b\uff5d")
 
@@ -28,16 +31,16 @@ class Cue(NamedTuple):
 def render(format: str, clip: Utterance, name: str | None, transcript: Transcript) -> str:
     """One clip's whole output. A line of text starts with `name` if there is one."""
     if format == "jsonl":
-        row = {
+        row: dict[str, Any] = {
             "id": name or clip.id,
             "audio": str(clip.audio),
             **({} if clip.offset is None else {"offset": clip.offset}),
         }
-        row |= {
-            "duration": transcript.duration,
-            "text": transcript.text,
-            "words": [w._asdict() for w in transcript.words],
-        }
+        row |= {"duration": transcript.duration, "text": transcript.text}
+        if transcript.segments is None:
+            row["words"] = [word._asdict() for word in transcript.words]
+        else:
+            row |= {"language": transcript.language, "segments": [each._asdict() for each in transcript.segments]}
         # Some readers end a line at these two as well.
         return json.dumps(row, ensure_ascii=False).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029") + "\n"
     if format == "txt":
@@ -56,8 +59,17 @@ def render(format: str, clip: Utterance, name: str | None, transcript: Transcrip
 
 def cues(transcript: Transcript) -> list[Cue]:
     """At most two lines and 7 s each, broken at pauses, and shown for a second where there is room."""
-    groups, words = [], transcript.words
-    first = 0
+    runs = [transcript.words] if transcript.segments is None else map(_spread, transcript.segments)
+    groups = [group for words in runs for group in _grouped(words)]
+    limits = [group[0].start for group in groups[1:]] + [transcript.duration]
+    return [
+        Cue(group[0].start, max(group[-1].end, min(group[0].start + _MIN_CUE_SECONDS, limit)), _lines(group))
+        for group, limit in zip(groups, limits, strict=False)
+    ]
+
+
+def _grouped(words: Sequence[Word]) -> list[Sequence[Word]]:
+    groups, first = [], 0
     while first < len(words):
         end = first + 1
         while end < len(words) and not _is_pause(words, end) and _fits(words[first : end + 1]):
@@ -66,10 +78,15 @@ def cues(transcript: Transcript) -> list[Cue]:
             end = max(range(end, (first + end) // 2, -1), key=lambda index: _strength_of_break(words, index))
         groups.append(words[first:end])
         first = end
-    limits = [group[0].start for group in groups[1:]] + [transcript.duration]
+    return groups
+
+
+def _spread(segment: Segment) -> list[Word]:
+    """Words at the times that their letters suggest. Good enough to divide a long segment into cues."""
+    pace = (segment.end - segment.start) / max(len(segment.text), 1)
     return [
-        Cue(group[0].start, max(group[-1].end, min(group[0].start + _MIN_CUE_SECONDS, limit)), _lines(group))
-        for group, limit in zip(groups, limits, strict=False)
+        Word(match[0], segment.start + pace * match.start(), segment.start + pace * match.end(), 1.0)
+        for match in _WORD.finditer(segment.text)
     ]
 
 

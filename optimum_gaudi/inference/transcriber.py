@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCTC
+from transformers import AutoModelForCTC, AutoModelForSpeechSeq2Seq
 
 from ..adapter import ensure_adapted
 from ..backends import select_backend
@@ -20,6 +20,7 @@ from ..models.port import static_head
 from .ctc import CTCEngine
 from .engine import Engine
 from .transcript import Transcript
+from .whisper import WhisperEngine
 
 
 class Transcriber:
@@ -34,15 +35,28 @@ class Transcriber:
         batch_size: int | None = None,
         graphs: bool = True,
         window_seconds: float | None = None,
+        language: str | None = None,
+        task: str | None = None,
+        timestamps: bool = False,
     ) -> None:
         """Use `model` on the device and in the dtype that it has. It is adapted in place."""
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"The batch size must be at least 1, not {batch_size}.")
         ensure_adapted(model)
-        if not hasattr(head := static_head(model), "lm_head"):
-            raise UsageError(f"{type(model).__name__} cannot transcribe. Pass a model with a CTC head.")
         self.model, self.feature_extractor, self.tokenizer = model, feature_extractor, tokenizer
-        self._engine: Engine = CTCEngine(head, feature_extractor, tokenizer, batch_size, graphs, window_seconds)
+        head = static_head(model)
+        parts = (head, feature_extractor, tokenizer, batch_size, graphs)
+        self._engine: Engine
+        if hasattr(head, "lm_head"):
+            if task is not None or language not in (None, getattr(tokenizer, "target_lang", None)):
+                raise UsageError("A CTC model takes no task, and its language is that of its adapter. Name neither.")
+            self._engine = CTCEngine(*parts, window_seconds)
+        elif hasattr(head, "proj_out"):
+            if window_seconds is not None:
+                raise UsageError("Whisper's window is fixed. Name no window_seconds.")
+            self._engine = WhisperEngine(*parts, language, task, timestamps)
+        else:
+            raise UsageError(f"{type(model).__name__} cannot transcribe. Pass Whisper, or a model with a CTC head.")
 
     @classmethod
     def from_pretrained(
@@ -55,6 +69,8 @@ class Transcriber:
         graphs: bool = True,
         window_seconds: float | None = None,
         language: str | None = None,
+        task: str | None = None,
+        timestamps: bool = False,
         cache_dir: str | None = None,
         token: str | None = None,
         revision: str | None = None,
@@ -65,7 +81,7 @@ class Transcriber:
         bf16 where the hardware has it natively. By default the batch size suits the device. With
         `graphs=False` a card neither captures graphs nor compiles. Clips longer than `window_seconds` are
         heard in windows of that length; by default those over 40 s are, in windows of 8 s. `language`
-        picks an MMS adapter.
+        picks an MMS adapter, or spares Whisper its detection. `task` and segment `timestamps` are Whisper's.
         """
         kind = str(device).partition(":")[0]
         backend = select_backend(kind)
@@ -77,15 +93,26 @@ class Transcriber:
 
         checkpoint = Checkpoint(os.fspath(name), cache_dir, token, revision)
         config = checkpoint.config()
-        tokenizer, feature_extractor = checkpoint.tokenizer(language), checkpoint.feature_extractor()
-        model, missing = checkpoint.model(AutoModelForCTC, config)
+        adapter = None if config.is_encoder_decoder else language
+        tokenizer, feature_extractor = checkpoint.tokenizer(adapter), checkpoint.feature_extractor()
+        model, missing = checkpoint.model(
+            AutoModelForSpeechSeq2Seq if config.is_encoder_decoder else AutoModelForCTC, config
+        )
         if missing:
             raise UsageError(f"{name} lacks the weights {some_of(missing)}. Fine-tune it with optimum-gaudi finetune.")
-        if language is not None:
-            checkpoint.load_adapter(model, language)
+        if adapter is not None:
+            checkpoint.load_adapter(model, adapter)
         model = model.to(backend.device if kind == "auto" else device, getattr(torch, precision))
         return cls(
-            model, feature_extractor, tokenizer, batch_size=batch_size, graphs=graphs, window_seconds=window_seconds
+            model,
+            feature_extractor,
+            tokenizer,
+            batch_size=batch_size,
+            graphs=graphs,
+            window_seconds=window_seconds,
+            language=language,
+            task=task,
+            timestamps=timestamps,
         )
 
     def __call__(self, audio: Any, *, sampling_rate: int | None = None, channel: int | None = None) -> Any:
@@ -100,7 +127,7 @@ class Transcriber:
     def transcribe(
         self, audio: Any, *, sampling_rate: int | None = None, channel: int | None = None
     ) -> Transcript | list[Transcript]:
-        """As calling it, but each result has `text`, `duration` and timed `words`."""
+        """As calling it, but each result has `text`, `duration` and timed `words`, or from Whisper `segments`."""
         clips: list[Any]
         if hasattr(audio, "with_format"):
             single, clips = False, Corpus.open(audio, ReadOptions(needs=None, channel=channel)).select()

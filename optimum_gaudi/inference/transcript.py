@@ -8,7 +8,7 @@ import regex
 
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u30fc]"
 """A character of a script that puts no spaces between words."""
-_SPACE_INSIDE_UNSPACED = regex.compile(rf"(?<={UNSPACED}\p{{M}}*) (?={UNSPACED})")
+_SPACE_INSIDE_UNSPACED = regex.compile(rf"(?<={UNSPACED}[\p{{M}}\u3001\u3002\uff01\uff0c\uff1f]*) (?={UNSPACED})")
 
 
 class Word(NamedTuple):
@@ -20,12 +20,22 @@ class Word(NamedTuple):
     """The mean of the model's probabilities for its tokens."""
 
 
+class Segment(NamedTuple):
+    text: str
+    start: float
+    end: float
+
+
 @dataclass(frozen=True)
 class Transcript:
     text: str
     duration: float
     """Seconds of audio that were decoded."""
     words: tuple[Word, ...] = ()
+    """From a CTC model."""
+    segments: tuple[Segment, ...] | None = None
+    """From Whisper, as is the language's code."""
+    language: str | None = None
 
 
 def join_words(words: Iterable[str]) -> str:

@@ -1,8 +1,10 @@
 """What every ported model shares: the class swap, its options, and the contract of a static head."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -30,6 +32,8 @@ class PortedModel(Ported):
     """A whole transformers model."""
 
     port: "Port"
+    stands_alone = True
+    """Whether building one by itself swaps it. If not, it is swapped only as part of another."""
     _supports_sdpa = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -48,6 +52,16 @@ class PortedModel(Ported):
     def set_use_kernels(self, *args: Any, **kwargs: Any) -> None:
         """Kernels come from the backend. Loading would switch on the Hub's, which refuse a Gaudi card."""
 
+    @contextmanager
+    def own_forward(self) -> Iterator[None]:
+        """Set aside a runner that is serving `forward`, for calls that are not static."""
+        served = vars(self).pop("forward") if getattr(vars(self).get("forward"), "is_runner", False) else None
+        try:
+            yield
+        finally:
+            if served is not None:
+                self.forward = served
+
     def _as_requested(self, output: Any, return_dict: bool | None) -> Any:
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
@@ -60,6 +74,8 @@ class StaticHead(PortedModel):
     output_class: Any
     input_names: tuple[str, ...]
     """The keywords that change what `forward` computes."""
+    fixed_inputs: Mapping[str, Any] = MappingProxyType({})
+    """Keywords without which `forward` would not be static."""
     labels_per: str | None = None
     """One of "clip", "frame" or "token": how its labels are padded."""
 
@@ -95,10 +111,12 @@ class Port:
     models: tuple[type[nn.Module], ...]
     """Stock classes whose construction the adapter intercepts."""
     replacements: Mapping[type[nn.Module], type[nn.Module]]
+    is_taken: Callable[[], bool] = bool
+    """Whether another package has claimed this model type."""
 
     def covers(self, module: nn.Module) -> bool:
         """Whether `module` is exactly one of the supported models, swapped or not."""
-        return any(type(module) in (model, self.replacements[model]) for model in self.models)
+        return any(type(module) in (model, self.replacements[model]) for model in self.models) and not self.is_taken()
 
     def swap(self, model: nn.Module) -> None:
         """Give every stock module in `model` its replacement class. Weights, hooks and names stay."""
@@ -120,8 +138,9 @@ def build_port(parts: Mapping[Any, type[Ported]], home: str) -> Port:
     for stock, part in parts.items():
         replacements[stock] = type(stock.__name__, (part, stock), {"__module__": home, "__doc__": stock.__doc__})
         setattr(sys.modules[home], stock.__name__, replacements[stock])
-    port = Port(tuple(stock for stock, part in parts.items() if issubclass(part, PortedModel)), replacements)
-    for stock in port.models:
+    models = [stock for stock, part in parts.items() if issubclass(part, PortedModel)]
+    port = Port(tuple(stock for stock in models if replacements[stock].stands_alone), replacements)
+    for stock in models:
         replacements[stock].port = port
     return port
 

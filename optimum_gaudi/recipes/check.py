@@ -18,7 +18,9 @@ from ..data.vocabulary import LabelEncoder, clean, list_characters
 from ..errors import UsageError
 from .clips import out_of_bounds
 from .ctc.labels import unalignable
+from .seq2seq import beyond_the_decoder, beyond_the_window, encode_labels
 
+_WHISPER_PREFIX = 3  # Language, task and no timestamps.
 _HISTOGRAM_EDGES = (0, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600, float("inf"))
 
 
@@ -68,6 +70,7 @@ def check(
     by_split: dict[str, list[float]] = {}
     for clip in readable:
         by_split.setdefault(clip.split or "all", []).append(clip.duration)
+    window = checkpoint.feature_extractor().n_samples if checkpoint and config.is_encoder_decoder else None  # type: ignore[union-attr]
     counts, _ = np.histogram([clip.duration for clip in readable], _HISTOGRAM_EDGES)
     return {
         "clips": len(clips),
@@ -77,13 +80,17 @@ def check(
         "unknown_characters": dict(unknown.most_common()),
         "histogram": [{"from": low, "clips": int(count)} for low, count in zip(_HISTOGRAM_EDGES, counts, strict=False)],
         "outside_duration_limits": len(outside),
-        **_plan(without(training, [*outside, *blocked]), rate, batching),
+        **_plan(without(training, [*outside, *blocked]), rate, batching, window),
     }
 
 
 def _check_text(
     clips: Sequence[Utterance], checkpoint: Checkpoint, config: Any, rate: int
 ) -> tuple[list[Finding], Counter[str]]:
+    if config.is_encoder_decoder:
+        labels = encode_labels(checkpoint.tokenizer(), [clip.text or "" for clip in clips], [0] * _WHISPER_PREFIX)
+        too_long = beyond_the_window(clips, checkpoint.feature_extractor())
+        return [*too_long, *beyond_the_decoder(clips, labels, config)], Counter()
     if not checkpoint.has_vocabulary():  # `finetune` would build one, with a token for each character.
         spelled = [list(map(ord, clean(clip.text or "", "").lower())) for clip in clips]
         return list(unalignable(clips, spelled, config, rate)), Counter()
@@ -96,10 +103,16 @@ def _check_text(
     return findings, total
 
 
-def _plan(clips: Sequence[Utterance], rate: int, batching: Batching) -> dict[str, Any]:
+def _plan(clips: Sequence[Utterance], rate: int, batching: Batching, window: int | None) -> dict[str, Any]:
     budget = None if batching.seconds is None else max(round(batching.seconds * rate), 1)
     lengths = [sample_count(clip, rate) for clip in clips]
-    plan = plan_buckets(lengths, None if budget else batching.rows, batching.max_graphs, max_samples=budget)
+    plan = plan_buckets(
+        lengths,
+        None if budget else batching.rows,
+        batching.max_graphs,
+        max_samples=budget,
+        widths=[window] * len(lengths) if window else None,
+    )
     buckets = [
         {"rows": bucket.shape.rows, "seconds": bucket.shape.samples / rate, "clips": len(bucket.members)}
         for bucket in reversed(plan.buckets)

@@ -128,6 +128,10 @@ def _select(data: DataArguments, options: ReadOptions, args: GaudiTrainingArgume
 
 def _load_model(checkpoint: Checkpoint, clips: Clips, arguments: ModelArguments) -> Any:
     config = checkpoint.or_else(arguments.config_name).config()
+    if config.is_encoder_decoder:
+        raise UsageError(
+            f"{checkpoint.name} is Whisper, whose classifier has no port. Choose one of the wav2vec2 family."
+        )
     found = sorted(
         {clip.label or "" for clip in clips.train + clips.evaluation},
         key=lambda name: (name.isdecimal() and len(name), name),

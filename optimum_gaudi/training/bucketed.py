@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from transformers.integrations import get_reporting_integration_callbacks
 
 from ..data.batching import FILLER, BucketLoader, BucketSampler, SpeechDataset
-from ..data.buckets import BucketPlan, Shape, plan_buckets
+from ..data.buckets import BucketPlan, Shape
 from ..errors import UsageError, first_line, some_of
 from ..models.port import unwrapped
 from ..warm_up import warm_up
@@ -33,14 +33,8 @@ def plan_dataset(dataset: SpeechDataset, args: GaudiTrainingArguments, training:
     seconds = None if training else args.eval_batch_size * _EVALUATION_SECONDS_PER_ROW
     if args.batch_seconds is not None:
         rows, seconds = None, args.batch_seconds
-    return plan_buckets(
-        dataset.lengths,
-        rows,
-        args.max_graphs or DEFAULT_BUCKETS,
-        label_lengths=dataset.label_lengths(),
-        replicas=args.world_size,
-        max_samples=None if seconds is None else round(seconds * dataset.sampling_rate),
-    )
+    budget = None if seconds is None else max(round(seconds * dataset.sampling_rate), 1)
+    return dataset.plan(rows, args.max_graphs or DEFAULT_BUCKETS, args.world_size, budget)
 
 
 class _EpochCallback(TrainerCallback):

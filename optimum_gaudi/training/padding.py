@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..data.batching import LABEL_PADDING
 from ..data.buckets import Shape, round_up_to_ladder
 
-_SMALLEST_WIDTH = 16_000
+_SMALLEST_WIDTH, _FEWEST_TOKENS = 16_000, 32
 # Room for 25 tokens a second at 16 kHz, so that the audio's width nearly always decides the labels' too.
 _SAMPLES_PER_LABEL = 640
 
@@ -52,15 +52,36 @@ class BatchPadder:
         return Shape(given.rows, samples, round_up_to_ladder(given.label_length, samples // _SAMPLES_PER_LABEL + 1, 1))
 
 
+def pad_seq2seq(batch: Mapping[str, Any], rows: int, config: Any) -> dict[str, Any]:
+    """`batch` with `rows` rows, and with 32, 48, 64, 96, ... tokens. Causality hides what is added at the end."""
+    count = len(batch["input_features"])
+    rows = -(-count // rows) * rows
+    # Filler repeats the first clip, so that generation does not wait for it.
+    order = torch.tensor([*range(count), *[0] * (rows - count)])
+    padded = {
+        name: value[order] if isinstance(value, Tensor) and value.ndim else value for name, value in batch.items()
+    }
+    fills = {"labels": LABEL_PADDING, "decoder_input_ids": config.pad_token_id, "decoder_position_ids": 0}
+    for name, value in (fills | {"decoder_attention_mask": 0}).items():
+        if (tokens := batch.get(name)) is not None and tokens.ndim == 2:
+            width = min(round_up_to_ladder(tokens.shape[1], _FEWEST_TOKENS, rungs=2), config.max_target_positions)
+            padded[name] = _pad(tokens if name == "labels" else padded[name], rows, width, value)
+    return padded
+
+
 def cut_outputs(outputs: Any, head: Any, inputs: Mapping[str, Any]) -> Any:
     """`outputs` without what padding added to `inputs`. Cut on the host, where a new shape costs no compilation."""
-    rows, samples = inputs["input_values"].shape
-    frames = max(*head.count_frames([samples]), 1)
+    rows, waveforms = len(inputs[head.main_input_name]), "input_values" in inputs
+    if waveforms:
+        length = max(*head.count_frames([inputs["input_values"].shape[1]]), 1)
+    else:
+        length = next((inputs[name].shape[1] for name in ("decoder_input_ids", "labels") if name in inputs), None)
 
     def cut(tensor: Tensor) -> Tensor:
         if tensor.ndim < 2:
             return tensor
-        return tensor.cpu()[:rows, : frames if tensor.ndim == 3 else None].contiguous().to(tensor.device)
+        grew = tensor.ndim == 3 and (waveforms or tensor is tree_leaves(outputs)[0])
+        return tensor.cpu()[:rows, : length if grew else None].contiguous().to(tensor.device)
 
     return tree_map_only(Tensor, cut, outputs)
 

@@ -26,6 +26,8 @@ def apply_gaudi_config(config: GaudiConfig, args: GaudiTrainingArguments, backen
 def configure_kernels(model: Any, args: GaudiTrainingArguments) -> None:
     """Adapt `model` if it has a port, and give it the attention and kernel options that `args` name."""
     ensure_adapted(model)
+    if args.head_only_steps and getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        raise UsageError("--head_only_steps has no head to train: this model's is tied to its embeddings. Drop it.")
     if args.use_habana:
         drop_hub_kernels(model)
     if args.attn_implementation is not None:

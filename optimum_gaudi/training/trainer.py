@@ -23,7 +23,7 @@ from .callbacks import DeviceCallback, ProfilerCallback, ThroughputCallback
 from .config import GaudiConfig
 from .distributed import choose_ddp_options, fsdp_allowed_on_cpu
 from .optimizer import FusedUpdate
-from .padding import BatchPadder, cut_outputs
+from .padding import BatchPadder, cut_outputs, pad_seq2seq
 from .setup import apply_gaudi_config, check_vocabulary, choose_execution, configure_kernels, memory_remedy
 from .temporary import temporarily
 from .termination import with_steadfast_workers
@@ -32,6 +32,8 @@ from .update import GuardedTrainer
 
 class GaudiTrainer(GuardedTrainer):
     """A Trainer that adapts its model and runs it in the best way that the device has."""
+
+    arguments_class = GaudiTrainingArguments
 
     def __init__(
         self,
@@ -50,11 +52,12 @@ class GaudiTrainer(GuardedTrainer):
         optimizer_cls_and_kwargs: tuple[type, dict[str, Any]] | None = None,
         preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
-        args = GaudiTrainingArguments(output_dir="tmp_trainer") if args is None else args
-        if not isinstance(args, GaudiTrainingArguments) or not isinstance(gaudi_config, GaudiConfig | None):
+        kind = self.arguments_class
+        args = kind(output_dir="tmp_trainer") if args is None else args
+        if not isinstance(args, kind) or not isinstance(gaudi_config, GaudiConfig | None):
             raise UsageError(
-                "GaudiTrainer takes a GaudiConfig second and GaudiTrainingArguments third, "
-                f"not {type(gaudi_config).__name__} and {type(args).__name__}. Pass args=GaudiTrainingArguments(...)."
+                f"{type(self).__name__} takes a GaudiConfig second and {kind.__name__} third, "
+                f"not {type(gaudi_config).__name__} and {type(args).__name__}. Pass args={kind.__name__}(...)."
             )
         if gaudi_config is None and args.gaudi_config_name is not None:
             gaudi_config = GaudiConfig.from_pretrained(args.gaudi_config_name)
@@ -87,8 +90,9 @@ class GaudiTrainer(GuardedTrainer):
             compute_metrics=compute_metrics,
             callbacks=[DeviceCallback(backend, self._begin), self._throughput, self._profiler, *(callbacks or [])],
             optimizers=optimizers,
-            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+            # Seq2SeqTrainer lacks this argument.
+            **({"optimizer_cls_and_kwargs": optimizer_cls_and_kwargs} if optimizer_cls_and_kwargs else {}),
         )
         check_vocabulary(self.model, processing_class)
         if args.load_best_model_at_end:
@@ -218,7 +222,7 @@ class GaudiTrainer(GuardedTrainer):
             return inputs
         head = self._runner.model
         head.check_batch(inputs)
-        if inputs.get("attention_mask") is None and head.exact_padding:
+        if "input_values" in inputs and inputs.get("attention_mask") is None and head.exact_padding:
             self._warn_once(
                 "A batch has no attention_mask, so any padding in it counts as audio and changes the results. "
                 "Pass return_attention_mask=True where the collator pads."
@@ -226,12 +230,14 @@ class GaudiTrainer(GuardedTrainer):
         if not self._backend.needs_static_shapes or not self._pads_batches(inputs):
             return inputs
         rows = self._train_batch_size if training else self.args.eval_batch_size
+        if "input_features" in inputs:
+            return pad_seq2seq(inputs, rows, head.config)
         return self._padders.setdefault(training, BatchPadder(rows, head))(inputs)
 
     def _pads_batches(self, inputs: Mapping[str, Any]) -> bool:
         """Whether padding is invisible: it is not to a loss of the caller's own, or in outputs other than logits."""
         config = self._runner.model.config  # type: ignore[union-attr]
-        visible_to = [name for name in ("mask_time_indices",) if inputs.get(name) is not None]
+        visible_to = [name for name in ("mask_time_indices", "decoder_inputs_embeds") if inputs.get(name) is not None]
         visible_to += [k for k in ("output_hidden_states", "output_attentions") if inputs.get(k, getattr(config, k))]
         if not self._runner.model.exact_padding and self._runner.model.labels_per == "frame":  # type: ignore[union-attr]
             visible_to.append("stock's loss over frames")

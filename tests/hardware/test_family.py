@@ -54,10 +54,11 @@ def test_gumbel_noise_has_the_right_moments():
 def test_padding_a_callers_batches_changes_no_heads_results(tmp_path, head):
     case, results = BY_ID[f"Wav2Vec2{head}"], []
     batches = [case.batch([6000, 5000]), case.batch([7000])]
-    for device in ({"use_cpu": True}, {} if select_backend("hpu").lazy else UNGRAPHED):
+    devices = ({"use_cpu": True}, {} if select_backend("hpu").lazy else UNGRAPHED)
+    for model, device in zip(case.pair(), devices, strict=True):
         options = {"bf16": False, "optim": "sgd", "max_steps": 1, "gradient_accumulation_steps": 2, "report_to": "none"}
         sizes = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "eval_do_concat_batches": False}
         args = GaudiTrainingArguments(str(tmp_path), remove_unused_columns=False, **options | sizes | device)
-        trainer = GaudiTrainer(case.pair()[1], None, args, lambda rows: dict(rows[0]), batches)
+        trainer = GaudiTrainer(model, None, args, lambda rows: dict(rows[0]), batches)
         results.append((trainer.train().training_loss, trainer.predict(batches).predictions))
     assert_close(*results)

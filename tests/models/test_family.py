@@ -19,7 +19,9 @@ every_case = pytest.mark.parametrize("case", CASES, ids=case_id)
 
 
 def test_every_ported_class_is_a_case():
-    assert {case.stock_class for case in CASES} == {model for port in PORTS.values() for model in port.models}
+    assert {case.stock_class for case in CASES} == {
+        model for name, port in PORTS.items() for model in port.models if name != "whisper"
+    }
 
 
 @every_case

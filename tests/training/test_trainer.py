@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import Trainer, TrainingArguments, Wav2Vec2ForSequenceClassification, default_data_collator
+from transformers import Trainer, TrainingArguments, Wav2Vec2ConformerForSequenceClassification, default_data_collator
 
 from optimum_gaudi import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
 from optimum_gaudi.backends import Backend, card_is_present
@@ -42,14 +42,14 @@ def test_accumulating_equal_batches_equals_one_large_batch(tmp_path):
     assert_close(parts, whole)
 
 
-def test_a_head_without_a_port_trains_too(tmp_path):
+def test_a_model_without_a_port_trains_too(tmp_path):
     dataset = [example | {"labels": torch.tensor(1)} for example in examples([4000] * 2)]
     ours, stock = (
         trained(
             tmp_path,
             dataset,
             *kind,
-            model=stock_model(Wav2Vec2ForSequenceClassification),
+            model=stock_model(Wav2Vec2ConformerForSequenceClassification),
             collate=default_data_collator,
             max_steps=2,
         )

@@ -48,6 +48,7 @@ lazy = pytest.mark.skipif(not is_lazy(), reason="these commands ask for lazy mod
 def test_the_ctc_commands_parse(flags, monkeypatch):
     if "--deepspeed" in flags:  # The rest of its set-up needs DeepSpeed itself.
         monkeypatch.setattr("transformers.TrainingArguments.__post_init__", lambda _: None)
+        monkeypatch.setattr("optimum_gaudi.training.arguments.check_sharding", lambda _: None)
     _, data, args = parse(shlex.split(flags))
     assert (args.use_habana, args.use_lazy_mode, args.overwrite_output_dir) == (True, True, True)
     assert (len(data.ignored_characters), args.is_sharded) == (12, "--deepspeed" in flags)

@@ -1,0 +1,97 @@
+"""`generate`: the static greedy decoder wherever it gives stock's result, and stock's loop elsewhere."""
+
+import logging
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
+
+from ...backends import backend_of
+from ...errors import UsageError
+from ...log import logger
+from ..port import PortedModel
+from .greedy import GreedyDecoder
+from .prompts import prompt_for
+
+# What the greedy decoder honours, or what has no bearing on the result.
+_UNDERSTOOD = frozenset(
+    """attention_mask labels language task max_length max_new_tokens use_cache cache_implementation is_multilingual
+    suppress_tokens begin_suppress_tokens forced_decoder_ids lang_to_id task_to_id alignment_heads bos_token_id
+    eos_token_id pad_token_id decoder_start_token_id no_timestamps_token_id prev_sot_token_id transformers_version
+    max_initial_timestamp_index top_k length_penalty""".split()  # noqa: SIM905
+)
+_TOKEN_SETTINGS = ("_id", "_ids", "suppress_tokens")
+# optimum-habana's arguments for what is always so here.
+_LEGACY = ("lazy_mode", "hpu_graphs", "ignore_eos", "static_shapes")
+_NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "num_beam_groups": 1}
+_NEUTRAL |= dict.fromkeys(["top_p", "typical_p", "repetition_penalty", "encoder_repetition_penalty"], 1)
+
+
+class StaticGeneration(PortedModel):
+    @property
+    def greedy(self) -> GreedyDecoder:
+        if vars(self).get("_greedy") is None or vars(self)["_greedy"].model is not self:
+            vars(self)["_greedy"] = GreedyDecoder(self)
+        return vars(self)["_greedy"]
+
+    def generate(self, input_features: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+        """As stock. Greedy decoding of one window without timestamps is static; anything else says that it is not."""
+        kwargs = {name: value for name, value in kwargs.items() if name not in _LEGACY}
+        if reason := "a positional argument" if args else self._obstacle(input_features, kwargs):
+            _say_once(reason, backend_of(self.proj_out.weight).needs_static_shapes)
+            with self.own_forward():
+                return super().generate(input_features, *args, **kwargs)  # type: ignore[misc]
+        assert input_features is not None
+        config, rows = self.generation_config, len(input_features)
+        language = kwargs.get("language") or getattr(config, "language", None)
+        languages = language if isinstance(language, list | tuple) else [language] * rows
+        if len(languages) != rows:
+            raise UsageError(f"{len(languages)} languages were given for {rows} clips. Give one, or one for each.")
+        prompts = [prompt_for(config, language, kwargs.get("task"), False) for language in languages]
+        begin, new_tokens = len(prompts[0]), kwargs.get("max_new_tokens") or config.max_new_tokens
+        if new_tokens and begin + new_tokens > self.config.max_target_positions:
+            raise UsageError(
+                f"Whisper writes {self.config.max_target_positions - begin} tokens at most. Lower max_new_tokens."
+            )
+        limit = begin + (new_tokens or kwargs.get("max_length") or config.max_length)
+        _, texts = self.greedy(input_features, prompts, limit, False, [False] * rows)
+        # Joined on the host, where a new shape costs nothing.
+        tensors = [torch.tensor(text, dtype=torch.int64) for text in texts]
+        return pad_sequence(tensors, batch_first=True, padding_value=config.pad_token_id).to(input_features.device)
+
+    def _obstacle(self, features: Tensor | None, kwargs: Mapping[str, Any]) -> str | None:
+        config = self.generation_config
+        if features is None or features.shape[-1] != 2 * self.config.max_source_positions:
+            return "anything but one window of input_features"
+        if self.training:
+            return "training mode"
+        if not config.max_length or not isinstance(config.eos_token_id, int) or config.pad_token_id is None:
+            return "a generation config that lacks max_length, a pad token or a single end token"
+        defaults = vars(GenerationConfig()) | getattr(config, "_get_default_generation_params", dict)()
+        settings = {
+            name: value for name, value in vars(config).items() if name[0] != "_" and value != defaults.get(name)
+        }
+        for name, value in (settings | dict(kwargs)).items():
+            understood = name in _UNDERSTOOD and not (name in kwargs and name.endswith(_TOKEN_SETTINGS))
+            if not understood and not _changes_nothing(name, value):
+                return name
+        return None
+
+
+def _changes_nothing(name: str, value: Any) -> bool:
+    if name.endswith(("_threshold", *_TOKEN_SETTINGS)):
+        return value is None
+    return value is None or (isinstance(value, int | float) and value == _NEUTRAL.get(name, 0))
+
+
+@cache
+def _say_once(reason: str, on_a_card: bool) -> None:
+    logger.log(
+        logging.WARNING if on_a_card else logging.INFO,
+        "With %s, generate uses transformers' loop, which is not static: each token has a new shape.",
+        reason,
+    )
