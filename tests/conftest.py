@@ -21,7 +21,7 @@ def clean_slate(request, monkeypatch):
     for name in ("USE_FLASH_ATTENTION", "FLASH_ATTENTION_RECOMPUTE", "FLASH_ATTENTION_FAST_SOFTMAX"):
         monkeypatch.delenv(name, raising=False)
     threads = torch.get_num_threads()
-    if not request.node.get_closest_marker("slow"):
+    if "speech" not in request.fixturenames:
         torch.set_num_threads(1)  # Tiny models only lose by more.
     set_seed(0)
     yield

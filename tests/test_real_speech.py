@@ -1,41 +1,23 @@
-"""facebook/wav2vec2-base-960h on real recordings."""
-
-import json
-import subprocess
-import sys
+"""Published checkpoints on real recordings."""
 
 import jiwer
+import numpy as np
 import pytest
 import soundfile
 import soxr
 import torch
-from transformers import Wav2Vec2ForCTC
+from transformers import AutoFeatureExtractor, Wav2Vec2ForCTC, WhisperForConditionalGeneration
 
 from optimum_gaudi import Transcriber, adapt_model
-from optimum_gaudi.cli import main
 from optimum_gaudi.data.audio import normalize
 from optimum_gaudi.data.corpus import Corpus, ReadOptions
+from optimum_gaudi.recipes.transcription import evaluate
 
-from .helpers import REAL_MODEL, finetune, read_all, stock_transcripts
-from .simulator import run_on_card
+from .helpers import REAL_MODEL, read_all, stock_transcripts
 
 pytestmark = pytest.mark.slow
 
-DIGITS_RECIPE = {"max_steps": 200, "per_device_train_batch_size": 8, "learning_rate": 1e-4, "warmup_steps": 20}
-
-STOCK_ONLY = """
-import json, sys, soundfile, soxr, torch
-sys.modules["optimum_gaudi"] = None
-from transformers import AutoModelForCTC, AutoProcessor
-model, processor = AutoModelForCTC.from_pretrained(sys.argv[1]), AutoProcessor.from_pretrained(sys.argv[1])
-texts = []
-for path in sys.argv[2:]:
-    audio = soxr.resample(*soundfile.read(path, dtype="float32"), 16000)
-    with torch.no_grad():
-        logits = model(**processor(audio=audio, sampling_rate=16000, return_tensors="pt")).logits
-    texts.append(processor.decode(logits[0].argmax(-1)))
-print(json.dumps(texts))
-"""
+REAL_WHISPER = "openai/whisper-tiny"
 
 
 def clips(folder, split=None):
@@ -64,17 +46,56 @@ def test_logits_of_padded_telephone_audio_equal_stocks(speech):
         torch.testing.assert_close(logits[:, : expected.shape[1]], expected, atol=2e-3, rtol=0)
 
 
-def test_finetuning_on_digits_and_reading_the_result_on_stock_and_the_simulated_card(speech, tmp_path, capsys):
-    assert main(["evaluate", str(speech / "digits"), "--model", REAL_MODEL, "--json", "--device", "cpu"]) == 0
-    assert json.loads(capsys.readouterr().out)["wer"] > 0.7
-    flags = DIGITS_RECIPE | {"mask_time_prob": 0, "max_graphs": 8, "save_strategy": "no"}
-    results = finetune(REAL_MODEL, speech / "digits", tmp_path, **flags)
-    assert results["eval_wer"] < 0.08
+def test_a_file_of_joined_clips_scores_and_times_its_words_as_they_do(speech, tmp_path):
+    utterances = sorted(Corpus.open(speech / "librispeech", ReadOptions()).select(), key=lambda clip: clip.id)
+    audio, said = read_all(clip.audio for clip in utterances), " ".join(clip.text for clip in utterances)
+    soundfile.write(tmp_path / "joined.flac", np.concatenate(audio), 16_000)
+    transcriber = Transcriber.from_pretrained(REAL_MODEL, device="cpu")
+    separate, joined = transcriber.transcribe(audio), transcriber.transcribe(tmp_path / "joined.flac")
+    wer = [
+        jiwer.wer([clip.text for clip in utterances], [each.text for each in separate]),
+        jiwer.wer(said, joined.text),
+    ]
 
-    paths, said = clips(speech / "digits", "test")
-    stock = subprocess.run([sys.executable, "-c", STOCK_ONLY, tmp_path, *paths], check=True, stdout=subprocess.PIPE)
-    expected = json.loads(stock.stdout)
-    assert Transcriber.from_pretrained(tmp_path, device="cpu", dtype="float32")(paths) == expected
-    assert results["eval_wer"] == jiwer.wer(said, expected)
-    command = ["-m", "optimum_gaudi", "transcribe", *paths, "--model", tmp_path, "--dtype", "float32"]
-    assert [line.split("\t")[1] for line in run_on_card(*command, mode="lazy").stdout.splitlines()] == expected
+    offsets = np.cumsum([0, *map(len, audio)]) / 16_000
+    words = [
+        (word.word, word.start + offset) for each, offset in zip(separate, offsets, strict=False) for word in each.words
+    ]
+    (chunks,) = jiwer.process_words(" ".join(word for word, _ in words), joined.text).alignments
+    errors = [
+        abs(words[chunk.ref_start_idx + index][1] - joined.words[chunk.hyp_start_idx + index].start)
+        for chunk in chunks
+        if chunk.type == "equal"
+        for index in range(chunk.ref_end_idx - chunk.ref_start_idx)
+    ]
+    on_time = np.mean(np.array(errors) <= 0.06)
+    print(f"WER: separate {wer[0]:.2%}, joined {wer[1]:.2%}; {on_time:.1%} of {len(errors)} words within 60 ms")
+    assert wer[1] <= wer[0] + 0.015 and on_time >= 0.95
+
+
+def test_every_real_format_and_layout_is_scored(speech):
+    formats, transcriber = speech / "formats", Transcriber.from_pretrained(REAL_MODEL, device="cpu")
+    for name, options, count, worst_wer in (
+        ("audio", {}, 12, 0.6),
+        ("common_voice", {}, 50, 0.4),
+        ("nemo", {"audio_root": str(formats / "nemo")}, 5, 0.1),
+    ):
+        result = evaluate(formats / name, lambda: transcriber, ReadOptions(**options))
+        print(name, result["wer"])
+        assert (result["clips"], result["failed"]) == (count, []) and result["wer"] < worst_wer
+    with pytest.raises(ValueError, match=r"lbi-1272-135031-0000 is a shell command \(sox"):
+        evaluate(formats / "kaldi", lambda: transcriber, ReadOptions())
+
+
+def test_whispers_batched_tokens_are_stocks_on_each_clip_alone(speech):
+    stock, extractor = (
+        WhisperForConditionalGeneration.from_pretrained(REAL_WHISPER),
+        AutoFeatureExtractor.from_pretrained(REAL_WHISPER),
+    )
+    ours = adapt_model(WhisperForConditionalGeneration.from_pretrained(REAL_WHISPER))
+    features = extractor(
+        read_all(clips(speech / "librispeech")[0]), sampling_rate=16_000, return_tensors="pt"
+    ).input_features
+    rows = [row[row != 50257].tolist() for batch in features.split(12) for row in ours.generate(batch)]
+    assert len(rows) == 60 and ours.greedy.steps > 0
+    assert rows == [stock.generate(clip[None])[0].tolist() for clip in features]

@@ -110,9 +110,10 @@ def train(
 
 
 def encode_labels(tokenizer: Any, texts: Sequence[str], prefix: Sequence[int]) -> list[list[int]]:
-    """Whisper was trained to start its text with a space."""
-    spaced = [f" {text}" if text else "" for text in texts]
-    return [[*prefix, *ids, tokenizer.eos_token_id] for ids in tokenizer(spaced, add_special_tokens=False)["input_ids"]]
+    """Whisper starts its text with a space, unless that would be a token by itself, which decoding suppresses."""
+    space = tokenizer.encode(" ", add_special_tokens=False)
+    encoded = tokenizer([f" {text}" for text in texts], add_special_tokens=False)["input_ids"]
+    return [[*prefix, *ids[ids[:1] == space :], tokenizer.eos_token_id] for ids in encoded]
 
 
 def beyond_the_window(clips: Sequence[Utterance], extractor: Any) -> Iterator[Finding]:

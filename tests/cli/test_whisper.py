@@ -102,13 +102,13 @@ def test_finetune_selects_the_recipe_learns_and_stock_agrees(short_corpus, tmp_p
     results = finetune(model, short_corpus, tmp_path / "out", language="german", **flags)
     said = [line.split(",")[1] for line in (short_corpus / "metadata.csv").read_text().splitlines()[-4:]]
     assert stock_texts(tmp_path / "out", read_all(sorted(short_corpus.glob("*.wav"))[-4:])) == said
-    assert results["eval_wer"] == 0 and "4 x 1.0 s with 7, 10 tokens" in caplog.text
+    assert results["eval_wer"] == 0 and "4 x 1.0 s with 6, 9 tokens" in caplog.text
     assert json.loads((tmp_path / "out/generation_config.json").read_text())["language"] == "german"
 
 
 def test_clips_beyond_the_window_or_the_decoder_are_named_before_step_1(whisper, tmp_path, caplog):
     corpus = write_corpus(tmp_path / "data", ["abcd abcd abcd", "a", "b", "c"], test_clips=1)
-    (corpus / "metadata.csv").write_text((corpus / "metadata.csv").read_text().replace("wav,a,", f"wav,{'x' * 36},"))
+    (corpus / "metadata.csv").write_text((corpus / "metadata.csv").read_text().replace("wav,a,", f"wav,{'x' * 37},"))
     assert finetune(whisper, corpus, tmp_path / "out")["train_samples"] == 1
     assert "1 clips longer than Whisper's 1 s (clip00)" in caplog.text and "sounds like" in caplog.text
     assert "1 clips with more than Whisper's 40 tokens (clip01). It has 41." in caplog.text

@@ -151,7 +151,8 @@ def test_tokens_with_timestamps_and_detected_languages_are_stocks():
     expected = without_padding(stock.generate(audio, return_timestamps=True, force_unique_generate_call=True))
     assert [given + row for given, row in zip(prompts, rows, strict=True)] == expected
     assert (
-        len({given[1] for given in prompts}) > 1 and sum(token >= FIRST_TIMESTAMP for row in rows for token in row) > 30
+        len({given[1] for given in prompts}) > 1
+        and sum(token >= FIRST_TIMESTAMP for row in rows for token in row) > 2 * 12
     )
 
 

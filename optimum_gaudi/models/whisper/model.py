@@ -154,6 +154,15 @@ class ForConditionalGeneration(StaticGeneration, StaticHead):
             self._check_length(labels)
             check_label_ids(labels, self.config.vocab_size)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Moving to a Gaudi card makes a new parameter for each module, which would untie the head."""
+        embedding = self.model.decoder.embed_tokens
+        tied = getattr(self.proj_out, "weight", None) is embedding.weight
+        super()._apply(*args, **kwargs)  # type: ignore[misc]
+        if tied and self.proj_out.weight is not embedding.weight:
+            getattr(self.proj_out, "base_layer", self.proj_out).weight = embedding.weight
+        return self
+
     def _check_length(self, labels: Tensor) -> None:
         if labels.shape[1] > (limit := self.config.max_target_positions):
             raise UsageError(

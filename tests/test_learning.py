@@ -1,0 +1,104 @@
+"""Each recipe, learning from real recordings."""
+
+import json
+import subprocess
+import sys
+
+import jiwer
+import pytest
+import soundfile
+import soxr
+from transformers import AutoProcessor, WhisperForConditionalGeneration
+
+from optimum_gaudi import Transcriber, evaluate
+from optimum_gaudi.cli import main
+
+from .cli.test_other_recipes import classify
+from .helpers import REAL_MODEL, ROOT, finetune, finetune_command
+from .simulator import run_on_card
+from .test_real_speech import REAL_WHISPER, clips
+
+pytestmark = pytest.mark.learning
+
+DIGITS_RECIPE = {"max_steps": 200, "per_device_train_batch_size": 8, "learning_rate": 1e-4, "warmup_steps": 20}
+
+STOCK_ONLY = """
+import json, sys, soundfile, soxr, torch
+sys.modules["optimum_gaudi"] = None
+from transformers import AutoModelForCTC, AutoProcessor
+model, processor = AutoModelForCTC.from_pretrained(sys.argv[1]), AutoProcessor.from_pretrained(sys.argv[1])
+texts = []
+for path in sys.argv[2:]:
+    audio = soxr.resample(*soundfile.read(path, dtype="float32"), 16000)
+    with torch.no_grad():
+        logits = model(**processor(audio=audio, sampling_rate=16000, return_tensors="pt")).logits
+    texts.append(processor.decode(logits[0].argmax(-1)))
+print(json.dumps(texts))
+"""
+
+
+def test_finetuning_on_digits_and_reading_the_result_on_stock_and_the_simulated_card(speech, tmp_path, capsys):
+    assert main(["evaluate", str(speech / "digits"), "--model", REAL_MODEL, "--json", "--device", "cpu"]) == 0
+    assert json.loads(capsys.readouterr().out)["wer"] > 0.7
+    flags = DIGITS_RECIPE | {"mask_time_prob": 0, "max_graphs": 8, "save_strategy": "no"}
+    results = finetune(REAL_MODEL, speech / "digits", tmp_path, **flags)
+    print(results)
+    assert results["eval_wer"] < 0.08
+
+    paths, said = clips(speech / "digits", "test")
+    stock = subprocess.run([sys.executable, "-c", STOCK_ONLY, tmp_path, *paths], check=True, stdout=subprocess.PIPE)
+    expected = json.loads(stock.stdout)
+    assert Transcriber.from_pretrained(tmp_path, device="cpu", dtype="float32")(paths) == expected
+    assert results["eval_wer"] == jiwer.wer(said, expected)
+    command = ["-m", "optimum_gaudi", "transcribe", *paths, "--model", tmp_path, "--dtype", "float32"]
+    assert [line.split("\t")[1] for line in run_on_card(*command, mode="lazy").stdout.splitlines()] == expected
+
+
+def test_classifying_digits(speech, tmp_path):
+    flags = DIGITS_RECIPE | {
+        "max_steps": 250,
+        "mask_time_prob": 0,
+        "layerdrop": 0,
+        "max_graphs": 8,
+        "save_strategy": "no",
+    }
+    results = classify(REAL_MODEL, speech / "digits", tmp_path, label_column_name="transcription", bf16=None, **flags)
+    print(results)
+    assert results["eval_accuracy"] >= 0.95
+
+
+def test_pretraining_from_scratch_beats_chance_on_unseen_speakers_without_collapse(speech, tmp_path):
+    command = ["pretrain", f"--config_name={ROOT / 'examples/speech-pretraining/small.json'}", "--save_strategy=no"]
+    command += [f"--dataset_name={speech / 'librispeech-mp3'}", "--validation_split_percentage=10", "--report_to=none"]
+    command += ["--max_duration_in_seconds=5", "--batch_seconds=20", "--learning_rate=2e-3", "--mask_time_length=5"]
+    results = []
+    for name, flags in (("untrained", ["--max_steps=1", "--learning_rate=0"]), ("trained", ["--max_steps=600"])):
+        assert main([*command, f"--output_dir={tmp_path / name}", "--device=cpu", *flags]) == 0
+        results.append(json.loads((tmp_path / name / "all_results.json").read_text()))
+    print(results)
+    untrained, trained = results
+    assert trained["eval_accuracy"] > 3 * untrained["eval_accuracy"] and trained["eval_perplexity"] > 20
+
+
+def test_finetuning_whisper_on_digits_lowers_its_wer_and_stock_loads_it(speech, tmp_path):
+    before = evaluate(Transcriber.from_pretrained(REAL_WHISPER, device="cpu", language="en"), speech / "digits")["wer"]
+    flags = {"max_steps": 30, "learning_rate": 5e-5, "freeze_encoder": True, "language": "en", "save_strategy": "no"}
+    results = finetune(REAL_WHISPER, speech / "digits", tmp_path, bf16=None, generation_max_length=16, **flags)
+    print(before, results)
+    assert results["eval_wer"] < before / 2
+    model, processor = (
+        WhisperForConditionalGeneration.from_pretrained(tmp_path),
+        AutoProcessor.from_pretrained(tmp_path),
+    )
+    paths = clips(speech / "digits", "test")[0][::25]
+    audio = [soxr.resample(*soundfile.read(path, dtype="float32"), 16_000) for path in paths]
+    tokens = model.generate(processor(audio=audio, sampling_rate=16_000, return_tensors="pt").input_features)
+    expected = [text.strip() for text in processor.batch_decode(tokens, skip_special_tokens=True)]
+    assert Transcriber.from_pretrained(tmp_path, device="cpu", dtype="float32")(paths) == expected
+
+
+def test_a_real_checkpoint_trains_on_the_simulated_card(speech, tmp_path):
+    flags = {"max_steps": 3, "max_train_samples": 8, "max_eval_samples": 4, "layerdrop": 0.1, "save_strategy": "no"}
+    command = finetune_command(REAL_MODEL, speech / "digits", tmp_path, **flags)
+    results = json.loads(run_on_card("-m", "optimum_gaudi", *command, mode="lazy").stdout)
+    assert results["cpu_fallbacks"] == results["nonfinite_steps"] == 0 < results["train_loss"]
