@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..errors import UsageError
 from ..version import __version__
-from . import check, doctor, finetune, transcription
+from . import benchmark, check, doctor, finetune, transcription
 from .parser import Parser, add_bridge_flags, apply_bridge_flags
 
 
@@ -37,6 +37,7 @@ def _run(argv: list[str]) -> int:
         transcription.add_evaluate,
         check.add_command,
         doctor.add_command,
+        benchmark.add_command,
     ):
         add_bridge_flags(add_command(commands))
 

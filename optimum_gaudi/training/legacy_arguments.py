@@ -40,9 +40,9 @@ class LegacyArguments(TrainingArguments):
     allow_unspec_int_on_nn_module: bool | None = _ignored(None, _STATIC, **_BARE)
     use_zero3_leaf_promotion: bool = _ignored(False, "a sharded model is not compiled by this package")
     distribution_strategy: str = _ignored("ddp", "gradients are always reduced by DDP", choices=["ddp", "fast_ddp"])
-    ignore_eos: bool = _ignored(True, "nothing is generated")
+    ignore_eos: bool = _ignored(True, "generation ends when every row has")
     non_blocking_data_copy: bool = _ignored(False, "transformers copies the batches")
-    flash_attention_causal_mask: bool = _ignored(False, "the kernel's causal path is chosen from the model")
+    flash_attention_causal_mask: bool = _ignored(False, "the model builds its own causal mask")
 
     fp8: bool = _refused(False, _NO_FP8)
     minimize_memory: bool = _refused(False, _NO_FP8)

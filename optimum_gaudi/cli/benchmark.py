@@ -1,0 +1,65 @@
+"""`optimum-gaudi benchmark`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from .corpus import DATA_HELP, add_corpus_flags, read_options
+from .parser import Parser
+
+
+def add_command(commands: Any) -> Parser:
+    parser = commands.add_parser("benchmark", help="this package beside its peers, on this machine")
+    parser.add_argument("data", nargs="?", metavar="DATA", help=f"{DATA_HELP}; default: the checkout's synthetic demo corpus")
+    parser.flag("model", default="facebook/wav2vec2-base-960h", help="a CTC checkpoint; default: %(default)s")
+    parser.flag("only", choices=["transcription", "training"])
+    parser.flag("contenders", nargs="+", default=[], metavar="TEXT", help="only those with one of these in their name")
+    parser.flag("clips", type=int, default=25, metavar="N", help="to transcribe, evenly spread over the lengths; default: 25")
+    parser.flag("steps", type=int, default=8, metavar="N", help="to train in each round; default: 8")
+    parser.flag("batch_size", type=int, default=4, metavar="N", help="in training, and where clips are padded; default: 4")
+    parser.flag("rounds", type=int, default=3, metavar="N", help="timed passes after the warm-up; default: 3")
+    parser.flag("json", nargs="?", const=Path("-"), type=Path, metavar="FILE", help="save the report; with no FILE, print it")
+    add_corpus_flags(parser, with_text=True)
+    parser.set_defaults(run=_run)
+    return parser
+
+
+def _run(options: argparse.Namespace) -> None:
+    from ..errors import UsageError
+    from ..inference.output import check_writable_folder
+    from ..recipes.benchmark import Setting, benchmark
+
+    demo, to_file = Path(__file__).parents[2] / "examples/demo/corpus", options.json not in (None, Path("-"))
+    if options.data is None and not demo.is_dir():
+        raise UsageError("The demo corpus comes only with the source. Name a corpus: optimum-gaudi benchmark DATA.")
+    if to_file:
+        check_writable_folder(options.json.parent, "--json")
+        if options.json.exists():
+            raise UsageError(f"{options.json} already exists. Choose another file for --json.")
+    setting = Setting(options.model, options.device, options.clips, options.steps, options.batch_size, options.rounds)
+    report = benchmark(options.data or str(demo), read_options(options), setting, options.only, options.contenders)
+    print(json.dumps(report) if options.json == Path("-") else _as_text(report))
+    if to_file:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        options.json.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    machine, peaks = report["machine"], report["matmul_gflops"]
+    lines = [
+        f"{machine['device']}; {', '.join(f'{name} {number}' for name, number in report['versions'].items())}",
+        f"Matmul peak: {peaks['bf16']:.0f} GFLOP/s in bf16{'' if machine['native_bf16'] else ' (emulated)'}, {peaks['fp32']:.0f} in fp32",
+    ]
+    for phase in filter(report.__contains__, ("transcription", "training")):
+        table = report[phase]
+        lines += ["", f"{phase.capitalize()}: {table['clips']} clips, {table['audio_seconds']:.0f} s of audio"]
+        lines.append(f"{'':<30}{'audio s/s':>10}{'range':>14}{'WER':>8}{'of peak':>9}{'memory':>10}{'warm-up':>9}")
+        for row in table["contenders"]:
+            spread, wer = f"{min(row['rounds']):.1f}-{max(row['rounds']):.1f}", "" if row["wer"] is None else f"{row['wer']:.1%}"
+            lines.append(
+                f"{row['name']:<30}{row['audio_seconds_per_second']:>10.2f}{spread:>14}{wer:>8}"
+                f"{row['share_of_matmul_peak']:>9.0%}{row['peak_memory_mb']:>7.0f} MB{row['warm_up_seconds']:>7.0f} s"
+                f"  {row['remark']}".rstrip()
+            )
+    return "\n".join(lines + [f"Without {name}: {why}." for name, why in report["absent"].items()])

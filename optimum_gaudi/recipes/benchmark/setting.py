@@ -1,0 +1,46 @@
+"""What every contender is given, and what it must do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from ...data.utterance import Utterance
+
+Item = TypeVar("Item")
+
+RATE = 16_000
+PADDED_SECONDS = 20
+"""optimum-habana pads every clip to this."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: str
+    device: str
+    clips: int
+    """To transcribe."""
+    steps: int
+    """To train."""
+    batch_size: int
+    rounds: int
+
+
+class Contender(Protocol):
+    def warm_up(self) -> str:
+        """Meet every shape once. Returns a remark, such as the batching that proved best."""
+
+    def run(self) -> list[str] | None:
+        """One pass over the clips, from their files on. Returns the transcripts, if it makes any."""
+
+
+@dataclass(frozen=True)
+class Course:
+    setting: Setting
+    clips: Sequence[Utterance]
+    scratch: Path
+
+
+def evenly_spaced(items: Sequence[Item], count: int) -> list[Item]:
+    count = min(count, len(items))
+    return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
