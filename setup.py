@@ -38,6 +38,7 @@ setup(
         "soxr>=0.3.7",
         "tqdm",
     ],
-    extras_require=EXTRAS | {"benchmark": ["onnx", "onnxruntime", "openvino"], "test": TEST, "dev": [*TEST, "mypy", "ruff", "types-tqdm"]},
+    extras_require=EXTRAS
+    | {"benchmark": ["onnx", "onnxruntime", "openvino"], "test": TEST, "dev": [*TEST, "mypy", "ruff", "types-tqdm"]},
     entry_points={"console_scripts": ["optimum-gaudi = optimum_gaudi.cli:main"]},
 )

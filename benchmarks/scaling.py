@@ -69,8 +69,15 @@ def corpus(scratch: Path, data: str, model: str) -> None:
         with (scratch / "metadata.csv").open("w", newline="") as file:
             rows = [(os.path.abspath(clip.audio), clip.text) for clip in clips[:: len(clips) // 40][:40]] * copies
             csv.writer(file).writerows([("file_name", "text"), *rows])
-        flags = [f"--output_dir={scratch / str(copies)}", "--num_train_epochs=1", "--save_strategy=no", "--report_to=none"]
-        training.append(measure(*COMMAND, "finetune", f"--model_name_or_path={model}", f"--dataset_name={scratch}", *flags))
+        flags = [
+            f"--output_dir={scratch / str(copies)}",
+            "--num_train_epochs=1",
+            "--save_strategy=no",
+            "--report_to=none",
+        ]
+        training.append(
+            measure(*COMMAND, "finetune", f"--model_name_or_path={model}", f"--dataset_name={scratch}", *flags)
+        )
         evaluation.append(measure(*COMMAND, "evaluate", scratch, "--model", model))
     compare("finetune", *training)
     compare("evaluate", *evaluation)

@@ -35,7 +35,10 @@ def main(data: str, dtype: str = "float32") -> None:
     clips = sorted(Corpus.open(data, ReadOptions()).select(), key=lambda clip: clip.duration)
     clips = [clip for clip in clips if clip.duration <= 30][:: max(len(clips) // 24, 1)][:24]
     processor, model = AutoProcessor.from_pretrained(MODEL), WhisperForConditionalGeneration.from_pretrained(MODEL)
-    model, ours = model.to(getattr(torch, dtype)), Transcriber.from_pretrained(MODEL, device="cpu", dtype=dtype, language="en")
+    model, ours = (
+        model.to(getattr(torch, dtype)),
+        Transcriber.from_pretrained(MODEL, device="cpu", dtype=dtype, language="en"),
+    )
 
     def features(batch: list[Any]) -> torch.Tensor:
         audio = [load(clip, 16_000) for clip in batch]
@@ -45,7 +48,9 @@ def main(data: str, dtype: str = "float32") -> None:
         for first in range(0, len(clips), rows):
             processor.batch_decode(model.generate(features(clips[first : first + rows]), language="en"))
 
-    runs = {"ours": partial(ours, [clip.audio for clip in clips])} | {f"stock, {n} rows": partial(stock, n) for n in (4, 8, 24)}
+    runs = {"ours": partial(ours, [clip.audio for clip in clips])} | {
+        f"stock, {n} rows": partial(stock, n) for n in (4, 8, 24)
+    }
     seconds = {name: [] for name in runs}
     for _ in range(4):
         for name, run in runs.items():

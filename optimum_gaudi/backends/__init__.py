@@ -4,11 +4,13 @@ import torch
 
 from ..errors import UsageError
 from .base import Backend, CudaBackend
+from .cpu import CpuBackend
 from .hpu import HpuBackend, card_is_present
 from .options import KernelOptions
 
 __all__ = ["Backend", "KernelOptions", "backend_of", "card_is_present", "select_backend"]
 
+_CLASSES: dict[str, type[Backend]] = {"hpu": HpuBackend, "cuda": CudaBackend, "cpu": CpuBackend}
 _BACKENDS: dict[str, Backend] = {}
 
 
@@ -39,5 +41,5 @@ def backend_of(tensor: torch.Tensor) -> Backend:
 @torch.compiler.assume_constant_result
 def _create(device_type: str) -> bool:
     if device_type not in _BACKENDS:
-        _BACKENDS[device_type] = {"hpu": HpuBackend, "cuda": CudaBackend}.get(device_type, Backend)(device_type)
+        _BACKENDS[device_type] = _CLASSES.get(device_type, Backend)(device_type)
     return True

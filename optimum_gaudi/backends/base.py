@@ -1,7 +1,7 @@
-"""The backend interface, implemented in plain PyTorch for the CPU and CUDA."""
+"""The backend interface, implemented in plain PyTorch."""
 
-import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from .options import KernelOptions
 from .torch_ctc import torch_ctc_loss
 
+Activation = Callable[[Tensor], Tensor] | None
+
 
 class Backend:
-    """Kernels and execution on the CPU, and on any device without a backend of its own."""
+    """Kernels and execution that any device has."""
 
     lazy = False
     """Whether operations queue up until `mark_step`. Only then can graphs be captured."""
@@ -23,6 +25,12 @@ class Backend:
     compile_backend = "inductor"
     batch_seconds = 8.0
     """Padded audio that one inference batch should hold. Beyond it a CPU only loses cache."""
+    frames_per_pass: int | None = None
+    """If set, a feature encoder that needs no gradient makes so many frames at a time, to stay in the cache."""
+    has_fused_attention = False
+    """Whether `attention` is a kernel that "sdpa" asks to avoid, and not just the best way to that result."""
+    has_one_process = False
+    """Whether a second process would find the device taken."""
 
     def __init__(self, device_type: str) -> None:
         self.device = torch.device(device_type)
@@ -32,12 +40,23 @@ class Backend:
         return self.device.type.upper()
 
     def has_native_bf16(self) -> bool:
-        if platform.machine() in ("aarch64", "arm64"):
-            return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        # oneDNN also reports bf16 on plain AVX-512, where it is emulated and several times slower than fp32.
-        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return False
 
     # Kernels
+
+    def keeping(self, kept: dict[Any, Any]) -> AbstractContextManager[None]:
+        """Inside, weights do not change, so kernels may store their own forms of them in `kept`."""
+        return nullcontext()
+
+    def linear(self, hidden: Tensor, layers: Sequence[Any], activation: Activation = None) -> Sequence[Tensor]:
+        """The result of each of `layers` on `hidden`."""
+        return [layer(hidden) if activation is None else activation(layer(hidden)) for layer in layers]
+
+    def convolve(self, hidden: Tensor, layer: Any, activation: Activation = None) -> Tensor:
+        return layer(hidden) if activation is None else activation(layer(hidden))
+
+    def bmm(self, left: Tensor, right: Tensor, activation: Activation = None) -> Tensor:
+        return torch.bmm(left, right) if activation is None else activation(torch.bmm(left, right))
 
     def conv1d(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
         """Unpadded convolution of `[B, C, T]` that keeps a channels-last layout, which `F.conv1d` would copy."""
@@ -138,6 +157,16 @@ class Backend:
     def describe_memory(self) -> str:
         return "memory is not counted"
 
+    def describe_hardware(self) -> str:
+        return self.name
+
+    def reset_peak_memory(self) -> int:
+        """Start `peak_memory` afresh where that is possible. Returns the bytes that it starts from."""
+        return 0
+
+    def peak_memory(self) -> int:
+        return 0
+
     def versions(self) -> dict[str, str]:
         """The versions of the device's own software."""
         return {}
@@ -159,6 +188,12 @@ class CudaBackend(Backend):
 
     def has_native_bf16(self) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def describe_hardware(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_allocated()
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

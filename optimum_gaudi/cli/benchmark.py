@@ -11,15 +11,23 @@ from .parser import Parser
 
 def add_command(commands: Any) -> Parser:
     parser = commands.add_parser("benchmark", help="this package beside its peers, on this machine")
-    parser.add_argument("data", nargs="?", metavar="DATA", help=f"{DATA_HELP}; default: the checkout's synthetic demo corpus")
+    parser.add_argument(
+        "data", nargs="?", metavar="DATA", help=f"{DATA_HELP}; default: the checkout's synthetic demo corpus"
+    )
     parser.flag("model", default="facebook/wav2vec2-base-960h", help="a CTC checkpoint; default: %(default)s")
     parser.flag("only", choices=["transcription", "training"])
     parser.flag("contenders", nargs="+", default=[], metavar="TEXT", help="only those with one of these in their name")
-    parser.flag("clips", type=int, default=25, metavar="N", help="to transcribe, evenly spread over the lengths; default: 25")
+    parser.flag(
+        "clips", type=int, default=25, metavar="N", help="to transcribe, evenly spread over the lengths; default: 25"
+    )
     parser.flag("steps", type=int, default=8, metavar="N", help="to train in each round; default: 8")
-    parser.flag("batch_size", type=int, default=4, metavar="N", help="in training, and where clips are padded; default: 4")
+    parser.flag(
+        "batch_size", type=int, default=4, metavar="N", help="in training, and where clips are padded; default: 4"
+    )
     parser.flag("rounds", type=int, default=3, metavar="N", help="timed passes after the warm-up; default: 3")
-    parser.flag("json", nargs="?", const=Path("-"), type=Path, metavar="FILE", help="save the report; with no FILE, print it")
+    parser.flag(
+        "json", nargs="?", const=Path("-"), type=Path, metavar="FILE", help="save the report; with no FILE, print it"
+    )
     add_corpus_flags(parser, with_text=True)
     parser.set_defaults(run=_run)
     return parser
@@ -47,16 +55,20 @@ def _run(options: argparse.Namespace) -> None:
 
 def _as_text(report: dict[str, Any]) -> str:
     machine, peaks = report["machine"], report["matmul_gflops"]
+    emulated = "" if machine["native_bf16"] else " (emulated)"
     lines = [
         f"{machine['device']}; {', '.join(f'{name} {number}' for name, number in report['versions'].items())}",
-        f"Matmul peak: {peaks['bf16']:.0f} GFLOP/s in bf16{'' if machine['native_bf16'] else ' (emulated)'}, {peaks['fp32']:.0f} in fp32",
+        f"Matmul peak: {peaks['bf16']:.0f} GFLOP/s in bf16{emulated}, {peaks['fp32']:.0f} in fp32",
     ]
     for phase in filter(report.__contains__, ("transcription", "training")):
         table = report[phase]
         lines += ["", f"{phase.capitalize()}: {table['clips']} clips, {table['audio_seconds']:.0f} s of audio"]
         lines.append(f"{'':<30}{'audio s/s':>10}{'range':>14}{'WER':>8}{'of peak':>9}{'memory':>10}{'warm-up':>9}")
         for row in table["contenders"]:
-            spread, wer = f"{min(row['rounds']):.1f}-{max(row['rounds']):.1f}", "" if row["wer"] is None else f"{row['wer']:.1%}"
+            spread, wer = (
+                f"{min(row['rounds']):.1f}-{max(row['rounds']):.1f}",
+                "" if row["wer"] is None else f"{row['wer']:.1%}",
+            )
             lines.append(
                 f"{row['name']:<30}{row['audio_seconds_per_second']:>10.2f}{spread:>14}{wer:>8}"
                 f"{row['share_of_matmul_peak']:>9.0%}{row['peak_memory_mb']:>7.0f} MB{row['warm_up_seconds']:>7.0f} s"

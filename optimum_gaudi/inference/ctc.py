@@ -51,6 +51,7 @@ class CTCEngine(Engine):
 
         self._runner = StaticRunner(model, Execution.best_for(self.backend, training=False) if graphs else Execution())
         self._shapes: list[Shape] = []
+        self._kept: dict[Any, Any] = {}
         self._warm_shapes: set[Shape] = set()
         logger.info(self._runner.describe(with_loss=False))
 
@@ -116,7 +117,10 @@ class CTCEngine(Engine):
     @torch.no_grad()
     def _predict(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The likeliest token of each frame `[B, T]` and its probability, on the host."""
-        with explained_if_out_of_memory("Lower --batch_size or --window_seconds."):
-            inputs = {name: batch[name].to(self._model.device) for name in ("input_values", "attention_mask")}
+        with explained_if_out_of_memory("Lower --batch_size or --window_seconds."), self.backend.keeping(self._kept):
+            names = ["input_values", "attention_mask"]
+            if not self.backend.needs_static_shapes and batch["attention_mask"].all():
+                names.pop()
+            inputs = {name: batch[name].to(self._model.device) for name in names}
             logits = self._runner(**inputs).logits
             return logits.argmax(-1).cpu(), logits.float().softmax(-1).amax(-1).cpu()

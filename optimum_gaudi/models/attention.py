@@ -33,7 +33,8 @@ def attend(
         weights = F.dropout(scores.softmax(-1), dropout).to(value.dtype)
         return (weights @ value).transpose(1, 2).flatten(2), weights if with_weights else None
     # Not through the registry: optimum-habana may hold the same name there.
-    kernel = fused_sdpa_forward if implementation == FUSED_SDPA else ALL_ATTENTION_FUNCTIONS[implementation]
+    ours = implementation == FUSED_SDPA or (implementation == "sdpa" and not backend_of(query).has_fused_attention)
+    kernel = fused_sdpa_forward if ours else ALL_ATTENTION_FUNCTIONS[implementation]
     if mask is not None and mask.is_floating_point():
         mask = mask.to(query.dtype)
     return kernel(module, query, key, value, mask, dropout=dropout, scaling=scale, is_causal=False)[0].flatten(2), None

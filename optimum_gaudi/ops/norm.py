@@ -10,10 +10,10 @@ from .lengths import conv_output_lengths, zero_padding
 from .precision import at_least_float32, full_precision
 
 
-def normalized_conv(
+def normalized_conv_factors(
     samples: Tensor, lengths: Tensor | None, filters: Tensor, stride: int, gain: Tensor, shift: Tensor, eps: float
-) -> Tensor:
-    """Convolve `samples` `[B, N]` with `filters` `[C, K]` and normalise each channel over time: `[B, T, C]`.
+) -> tuple[Tensor, Tensor]:
+    """Two factors whose product `[B, T, C]` is `samples` `[B, N]` convolved with `filters` `[C, K]` and normalised.
 
     Statistics cover only the windows inside each row's `lengths`. A channel is linear in the input
     window, so its mean and variance follow from the windows' mean and K x K covariance. Normalising
@@ -38,7 +38,7 @@ def normalized_conv(
         # A constant input of 1 carries the shift through the same matmul.
         weights = torch.cat([scaled, shift.to(scaled.dtype).expand(len(scaled), 1, -1)], dim=1)
         inputs = F.pad(centred, (0, 1), value=1.0)
-    return torch.bmm(inputs.to(filters.dtype), weights.to(filters.dtype))
+    return inputs.to(filters.dtype), weights.to(filters.dtype)
 
 
 def _energy(windows: Tensor, taps: Tensor) -> Tensor:

@@ -5,9 +5,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimum_gaudi.ops.norm import normalized_conv
+from optimum_gaudi.ops.norm import normalized_conv_factors
 
 from ..helpers import assert_close
+
+
+def normalized_conv(*args):
+    return torch.bmm(*normalized_conv_factors(*args))
 
 
 def conv_then_norm(clip, filters, stride, gain, shift):

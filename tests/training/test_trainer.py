@@ -3,7 +3,7 @@ import torch
 from transformers import Trainer, TrainingArguments, Wav2Vec2ConformerForSequenceClassification, default_data_collator
 
 from optimum_gaudi import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
-from optimum_gaudi.backends import Backend, card_is_present
+from optimum_gaudi.backends import CpuBackend, card_is_present
 from optimum_gaudi.errors import UsageError
 
 from ..helpers import assert_close, examples, pad_examples, stock_model
@@ -83,7 +83,7 @@ def test_batches_without_a_mask_get_one_warning_with_the_remedy(tmp_path, caplog
 
 @pytest.mark.parametrize("native", [False, True])
 def test_bf16_is_the_default_only_where_it_is_native(tmp_path, monkeypatch, native):
-    monkeypatch.setattr(Backend, "has_native_bf16", lambda _: native)
+    monkeypatch.setattr(CpuBackend, "has_native_bf16", lambda _: native)
     assert GaudiTrainingArguments(str(tmp_path), use_cpu=True).bf16 is native
     assert GaudiTrainingArguments(str(tmp_path), use_cpu=True, bf16=not native).bf16 is not native
 

@@ -23,7 +23,7 @@ _MEMORY_COUNTERS = {
 
 
 class HpuBackend(Backend):
-    needs_static_shapes = True
+    needs_static_shapes = has_fused_attention = has_one_process = True
     compile_backend = "hpu_backend"
 
     def __init__(self, device_type: str) -> None:
@@ -167,6 +167,13 @@ class HpuBackend(Backend):
     def describe_memory(self) -> str:
         memory = self._hpu.memory_stats()
         return "{:.2f} GB in use, peak {:.2f} of {:.0f}".format(*(memory[k] / 2**30 for k in _MEMORY_COUNTERS.values()))
+
+    def reset_peak_memory(self) -> int:
+        self._hpu.reset_peak_memory_stats()
+        return self._hpu.memory_allocated()
+
+    def peak_memory(self) -> int:
+        return self._hpu.max_memory_allocated()
 
     def versions(self) -> dict[str, str]:
         return bridge_versions()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
+from ...backends import backend_of
 from ...compat import LAST_HIDDEN_STATE_IS_NORMED
 from ...ops.lengths import conv_output_lengths, lengths_to_mask, mask_to_lengths, zero_padding
 from ..port import Ported
@@ -14,7 +15,8 @@ from ..port import Ported
 class PositionalConvEmbedding(Ported):
     def forward(self, hidden_states: Tensor, lengths: Tensor | None = None) -> Tensor:
         """One convolution, so the zeros that its input has past each clip's end suffice."""
-        return self.activation(self.padding(self.conv(hidden_states.transpose(1, 2)))).transpose(1, 2)
+        convolved = backend_of(hidden_states).convolve(hidden_states.transpose(1, 2), self.conv, self.activation)
+        return self.padding(convolved).transpose(1, 2)
 
 
 class Encoder(Ported):

@@ -16,6 +16,8 @@ _PARTS: dict[str, type[Ported]] = {
     "AMSoftmaxLoss": xvector.AMSoftmaxLoss,
     "FeatureEncoder": features.FeatureEncoder,
     "GroupNormConvLayer": features.GroupNormConvLayer,
+    "NoLayerNormConvLayer": features.NoLayerNormConvLayer,
+    "LayerNormConvLayer": features.LayerNormConvLayer,
     "PositionalConvEmbedding": encoder.PositionalConvEmbedding,
     "Encoder": encoder.Encoder,
     "EncoderStableLayerNorm": encoder.EncoderStableLayerNorm,
@@ -23,6 +25,7 @@ _PARTS: dict[str, type[Ported]] = {
     "AdapterLayer": encoder.AdapterLayer,
     "EncoderLayer": layers.EncoderLayer,
     "EncoderLayerStableLayerNorm": layers.EncoderLayerStableLayerNorm,
+    "FeedForward": layers.FeedForward,
     "Attention": layers.Attention,
 }
 

@@ -1,12 +1,14 @@
 """The convolutional feature encoder. Tensors are `[B, C, T]` as in stock, but channels-last in memory."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from ...backends import backend_of
 from ...errors import UsageError
-from ...ops.lengths import lengths_to_mask
-from ...ops.norm import normalized_conv
+from ...ops.lengths import lengths_to_mask, receptive_field
+from ...ops.norm import normalized_conv_factors
 from ..port import Ported
 
 
@@ -20,6 +22,12 @@ class Conv1d(nn.Conv1d):
 class GroupNormConvLayer(Ported):
     def forward(self, hidden_states: Tensor, lengths: Tensor | None = None) -> Tensor:
         """`[B, 1, N]` to `[B, C, T]`. Stock normalises over the padding too, which changes every frame."""
+        return self.finish(*self.factors(hidden_states, lengths))
+
+    def finish(self, windows: Tensor, filters: Tensor) -> Tensor:
+        return backend_of(windows).bmm(windows, filters, self.activation).transpose(1, 2)
+
+    def factors(self, hidden_states: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         conv, norm = self.conv, self.layer_norm
         if not isinstance(conv, nn.Conv1d):
             raise UsageError(
@@ -28,10 +36,20 @@ class GroupNormConvLayer(Ported):
             )
         # The convolution's bias cancels in the norm. It still gets its gradient of zero, which DDP waits for.
         shift = norm.bias if conv.bias is None else norm.bias + 0 * conv.bias
-        normalized = normalized_conv(
+        return normalized_conv_factors(
             hidden_states[:, 0], lengths, conv.weight[:, 0], conv.stride[0], norm.weight, shift, norm.eps
         )
-        return self.activation(normalized).transpose(1, 2)
+
+
+class NoLayerNormConvLayer(Ported):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return backend_of(hidden_states).convolve(hidden_states, self.conv, self.activation)
+
+
+class LayerNormConvLayer(Ported):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        convolved = backend_of(hidden_states).convolve(hidden_states, self.conv)
+        return self.activation(self.layer_norm(convolved.transpose(1, 2))).transpose(1, 2)
 
 
 class FeatureEncoder(Ported):
@@ -50,6 +68,9 @@ class FeatureEncoder(Ported):
             hidden = hidden.detach().requires_grad_()
 
         first, *rest = self.conv_layers
+        if (frames := backend_of(hidden).frames_per_pass) and self._may_go_in_pieces(hidden):
+            with backend_of(hidden).keeping({}):
+                return self._in_pieces(hidden, lengths, frames)
         if isinstance(first, GroupNormConvLayer):
             hidden = first(hidden, lengths)
         else:
@@ -57,6 +78,35 @@ class FeatureEncoder(Ported):
         for layer in rest:
             hidden = layer(hidden)
         return hidden
+
+    def _may_go_in_pieces(self, hidden: Tensor) -> bool:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return False
+        watched = any(module._forward_hooks or module._forward_pre_hooks for module in self.conv_layers.modules())
+        learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (hidden, *self.parameters()))
+        return not (watched or learns) and all(isinstance(layer.conv, nn.Conv1d) for layer in self.conv_layers)
+
+    def _in_pieces(self, hidden: Tensor, lengths: Tensor | None, frames: int) -> Tensor:
+        """The same result. After the norm's statistics, each frame depends on its own 400 samples alone."""
+        first, *rest = self.conv_layers
+        factors = first.factors(hidden, lengths) if isinstance(first, GroupNormConvLayer) else None
+        source = hidden[:, 0, :, None].to(first.conv.weight.dtype) if factors is None else factors[0]
+        convs = [layer.conv for layer in (self.conv_layers if factors is None else rest)]
+        kernels, strides = [conv.kernel_size[0] for conv in convs], [conv.stride[0] for conv in convs]
+        field, hop = receptive_field(kernels, strides), math.prod(strides)
+        total = (source.shape[1] - field) // hop + 1
+        rows = max(frames // total, 1)
+
+        def piece(row: int, start: int) -> Tensor:
+            part = source[row : row + rows, start * hop : (start + frames - 1) * hop + field]
+            part = first(part.transpose(1, 2)) if factors is None else first.finish(part, factors[1][row : row + rows])
+            for layer in rest:
+                part = layer(part)
+            return part.transpose(1, 2)
+
+        starts = range(0, total, frames)
+        groups = [torch.cat([piece(row, start) for start in starts], dim=1) for row in range(0, len(source), rows)]
+        return torch.cat(groups).transpose(1, 2)
 
     def _feeds_a_checkpoint(self) -> bool:
         checkpointed = self.training and self.conv_layers[0].gradient_checkpointing

@@ -5,6 +5,7 @@ Each also hands a position bias on to the next, which only WavLM uses.
 
 from torch import Tensor
 
+from ...backends import backend_of
 from ..attention import attend
 from ..port import Ported
 
@@ -21,14 +22,20 @@ class Attention(Ported):
         position_bias: Tensor | None = None,
     ) -> Result:
         """Self-attention over `[B, T, C]` with a boolean key mask `[B, 1, 1, T]`, or an additive one."""
-        query, key, value = (
-            self._split_heads(projection(hidden_states)) for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        linear = backend_of(hidden_states).linear
+        query, key, value = map(self._split_heads, linear(hidden_states, [self.q_proj, self.k_proj, self.v_proj]))
         context, weights = attend(self, query, key, value, attention_mask, self.scaling, output_attentions)
-        return self.out_proj(context), weights, position_bias
+        return linear(context, [self.out_proj])[0], weights, position_bias
 
     def _split_heads(self, hidden: Tensor) -> Tensor:
         return hidden.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+
+
+class FeedForward(Ported):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        linear = backend_of(hidden_states).linear
+        (inner,) = linear(hidden_states, [self.intermediate_dense], self.intermediate_act_fn)
+        return self.output_dropout(linear(self.intermediate_dropout(inner), [self.output_dense])[0])
 
 
 class EncoderLayer(Ported):

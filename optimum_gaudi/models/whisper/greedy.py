@@ -44,7 +44,7 @@ class _State:
         with self._precision():
             latest = self.tokens.index_select(1, position).long()
             hidden = self.model.model.decoder(latest, cache=self.memory, use_cache=False, return_dict=True)
-            logits = self.model.proj_out(hidden.last_hidden_state[:, 0])
+            (logits,) = backend_of(latest).linear(hidden.last_hidden_state[:, 0], [self.model.proj_out])
         with full_precision(logits.device):
             logits, count = logits.float(), position.int() + 1 - self.prompt_length
             end, padding = self.rules.end_and_padding
@@ -80,6 +80,7 @@ class GreedyDecoder:
         self.model, self.graphs = model, True
         self.steps = self.reads = 0
         self._made_for: object = None
+        self._kept: dict[Any, Any] = {}
         self._runs: dict[int, tuple[_State, Callable[..., Tensor], Callable[..., Tensor]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -105,18 +106,21 @@ class GreedyDecoder:
         state.finished.copy_(torch.tensor(filler))
         state.prompt_length.copy_(torch.tensor([begin], dtype=torch.int32))
 
-        # A copy, as a later replay overwrites the tensor that was captured.
-        encode((features.to(self.model.device, self.model.dtype, copy=True, memory_format=torch.contiguous_format),))
-        for length in range(1, max_length):
-            if not backend.needs_static_shapes:
-                state.memory.width = length
-            all_ended = step(())
-            backend.mark_step()
-            self.steps += 1
-            if length % STEPS_PER_READ == 0:
-                self.reads += 1
-                if all_ended.item():
-                    break
+        with backend.keeping(self._kept):
+            # A copy, as a later replay overwrites the tensor that was captured.
+            encode(
+                (features.to(self.model.device, self.model.dtype, copy=True, memory_format=torch.contiguous_format),)
+            )
+            for length in range(1, max_length):
+                if not backend.needs_static_shapes:
+                    state.memory.width = length
+                all_ended = step(())
+                backend.mark_step()
+                self.steps += 1
+                if length % STEPS_PER_READ == 0:
+                    self.reads += 1
+                    if all_ended.item():
+                        break
         self.reads += 1
         rows = state.tokens.tolist()
         texts = [list(takewhile(end_token(config).__ne__, row[begin:max_length])) for row in rows]

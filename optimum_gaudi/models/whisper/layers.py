@@ -6,9 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...backends import backend_of
 from ..attention import attend
 from ..port import Ported
 from .cache import Memory, Pair
+
+
+def _linear(hidden: Tensor, layer: Any, activation: Any = None) -> Tensor:
+    return backend_of(hidden).linear(hidden, [layer], activation)[0]
 
 
 class Attention(Ported):
@@ -27,12 +32,14 @@ class Attention(Ported):
             pair = memory.cross(self.layer_idx, lambda: self.keys_and_values(key_value_states))
         else:
             pair = memory.extend(self.layer_idx, self.keys_and_values(hidden_states))
-        query = self._split_heads(self.q_proj(hidden_states))
+        query = self._split_heads(_linear(hidden_states, self.q_proj))
         context, weights = attend(self, query, *pair, attention_mask, self.scaling, output_attentions)
-        return self.out_proj(context), weights
+        return _linear(context, self.out_proj), weights
 
     def keys_and_values(self, states: Tensor | None) -> Pair:
-        return self._split_heads(self.k_proj(states)), self._split_heads(self.v_proj(states))
+        assert states is not None
+        keys, values = backend_of(states).linear(states, [self.k_proj, self.v_proj])
+        return self._split_heads(keys), self._split_heads(values)
 
     def _split_heads(self, hidden: Tensor) -> Tensor:
         return hidden.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
@@ -43,8 +50,8 @@ class _Layer(Ported):
         return hidden + F.dropout(update, self.dropout, self.training)
 
     def _feed_forward(self, hidden: Tensor) -> Tensor:
-        inner = self.activation_fn(self.fc1(self.final_layer_norm(hidden)))
-        return self._add(hidden, self.fc2(F.dropout(inner, self.activation_dropout, self.training)))
+        inner = _linear(self.final_layer_norm(hidden), self.fc1, self.activation_fn)
+        return self._add(hidden, _linear(F.dropout(inner, self.activation_dropout, self.training), self.fc2))
 
 
 class EncoderLayer(_Layer):

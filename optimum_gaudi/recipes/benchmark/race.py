@@ -33,7 +33,9 @@ from .work import forward_flops, matmul_peak, training_flops
 _entered: dict[str, Contender] = {}
 
 
-def benchmark(data: str, options: ReadOptions, setting: Setting, only: str | None, names: Sequence[str]) -> dict[str, Any]:
+def benchmark(
+    data: str, options: ReadOptions, setting: Setting, only: str | None, names: Sequence[str]
+) -> dict[str, Any]:
     """The report. With `names`, only the contenders whose name contains one of them run."""
     if min(setting.clips, setting.steps, setting.batch_size, setting.rounds) < 1:
         raise UsageError("--clips, --steps, --batch_size and --rounds must be 1 or more. Raise the one that is not.")
@@ -71,11 +73,15 @@ def benchmark(data: str, options: ReadOptions, setting: Setting, only: str | Non
             course = Course(setting, clips, Path(scratch))
             sample = training.trained_clips(course)
             flops = sum(training_flops(config, sample_count(clip, RATE)) for clip in sample)
-            report["training"] = _table(_race(chosen(training.CONTENDERS), course, report["absent"]), sample, flops, peaks)
+            report["training"] = _table(
+                _race(chosen(training.CONTENDERS), course, report["absent"]), sample, flops, peaks
+            )
     return report
 
 
-def _race(contenders: Mapping[str, Callable[[Course], Contender]], course: Course, absent: dict[str, str]) -> dict[str, Any]:
+def _race(
+    contenders: Mapping[str, Callable[[Course], Contender]], course: Course, absent: dict[str, str]
+) -> dict[str, Any]:
     """Each has a process of its own, for its own threads and peak memory, unless the device admits only one."""
     shared = select_backend(course.setting.device).has_one_process
     calls: dict[str, Callable[..., Any]] = {}
@@ -126,7 +132,9 @@ def _run(name: str, device: str) -> tuple[float, list[str] | None, int]:
     return time.perf_counter() - started, texts, backend.peak_memory()
 
 
-def _table(results: Mapping[str, Any], clips: Sequence[Utterance], flops: float, peaks: Mapping[str, float]) -> dict[str, Any]:
+def _table(
+    results: Mapping[str, Any], clips: Sequence[Utterance], flops: float, peaks: Mapping[str, float]
+) -> dict[str, Any]:
     audio, rows = sum(clip.duration for clip in clips), []
     for name, result in results.items():
         speeds, texts = [audio / seconds for seconds in result["seconds"]], result["texts"]
@@ -137,8 +145,16 @@ def _table(results: Mapping[str, Any], clips: Sequence[Utterance], flops: float,
                 "rounds": speeds,
                 "wer": texts and error_rates([clip.text or "" for clip in clips], texts)["wer"],
                 "peak_memory_mb": result["memory"] / 2**20,
-                "share_of_matmul_peak": statistics.median(speeds) * flops / audio / peaks["fp32" if "fp32" in name else "bf16"],
+                "share_of_matmul_peak": statistics.median(speeds)
+                * flops
+                / audio
+                / peaks["fp32" if "fp32" in name else "bf16"],
                 **{key: result[key] for key in ("load_seconds", "warm_up_seconds", "remark")},
             }
         )
-    return {"clips": len(clips), "audio_seconds": audio, "gflop_per_audio_second": flops / audio / 1e9, "contenders": rows}
+    return {
+        "clips": len(clips),
+        "audio_seconds": audio,
+        "gflop_per_audio_second": flops / audio / 1e9,
+        "contenders": rows,
+    }

@@ -1,7 +1,7 @@
 """The contenders in fine-tuning: bf16 autocast, a frozen feature encoder, and the regularisation of `finetune`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import AutoModelForCTC, AutoProcessor, PrinterCallback, Traine
 
 from ...adapter import restore_transformers
 from ...checkpoints import Checkpoint
+from ...compat import drop_hub_kernels
 from ...data.audio import load, sample_count
 from ...data.batching import SpeechDataset
 from ...data.buckets import Bucket, BucketPlan, plan_buckets
@@ -68,7 +69,8 @@ class _Training:
         self._model = AutoModelForCTC.from_pretrained(setting.model, config=config)
         torch.nn.init.uniform_(self._model.base_model.masked_spec_embed)  # Published checkpoints lack it.
         self._model.freeze_feature_encoder()
-        self._arguments = {
+        drop_hub_kernels(self._model)  # Or stock would not run on a card at all.
+        self._arguments: dict[str, Any] = {
             "output_dir": str(course.scratch),
             "per_device_train_batch_size": setting.batch_size,
             "num_train_epochs": 1,
@@ -93,9 +95,14 @@ class _Training:
 class _Ours(_Training):
     def __init__(self, course: Course) -> None:
         super().__init__(course)
-        steps, normalizes = sample_of_epoch(course.clips, course.setting), self._processor.feature_extractor.do_normalize
+        steps, normalizes = (
+            sample_of_epoch(course.clips, course.setting),
+            self._processor.feature_extractor.do_normalize,
+        )
         dataset = _SampledDataset(self._clips, RATE, normalizes, self._labels, steps=steps)
-        self._trainer = CTCTrainer(model=self._model, args=GaudiTrainingArguments(**self._arguments), train_dataset=dataset)
+        self._trainer = CTCTrainer(
+            model=self._model, args=GaudiTrainingArguments(**self._arguments), train_dataset=dataset
+        )
 
     def warm_up(self) -> str:
         super().warm_up()
@@ -107,7 +114,9 @@ class _Stock(_Training):
     def __init__(self, course: Course, padded: bool) -> None:
         super().__init__(course)
         self._padded, self._all = padded, 0
-        args = TrainingArguments(**self._arguments, **({"optim": "adamw_torch"} if course.setting.device == "hpu" else {}))
+        args = TrainingArguments(
+            **self._arguments, **({"optim": "adamw_torch"} if course.setting.device == "hpu" else {})
+        )
         self._trainer = Trainer(self._model, args, self._collate, list(range(len(self._clips))))
 
     def warm_up(self) -> str:
@@ -126,7 +135,12 @@ class _Stock(_Training):
         rows = [torch.tensor(list(self._labels[index]), dtype=torch.int64) for index in indices]
         labels = pad_sequence(rows, batch_first=True, padding_value=-100)
         self._all += batch["input_values"].numel()
-        return {**batch, "labels": torch.nn.functional.pad(labels, (0, -labels.shape[1] % _PADDED_LABELS * self._padded), value=-100)}
+        return {
+            **batch,
+            "labels": torch.nn.functional.pad(
+                labels, (0, -labels.shape[1] % _PADDED_LABELS * self._padded), value=-100
+            ),
+        }
 
 
 CONTENDERS: dict[str, Callable[[Course], Contender]] = {

@@ -25,7 +25,9 @@ _STOCK_BATCHES = (1, 8)
 class _Ours:
     def __init__(self, course: Course, dtype: str) -> None:
         self._clips = course.clips
-        self._engine = Transcriber.from_pretrained(course.setting.model, device=course.setting.device, dtype=dtype)._engine
+        self._engine = Transcriber.from_pretrained(
+            course.setting.model, device=course.setting.device, dtype=dtype
+        )._engine
 
     def warm_up(self) -> str:
         self.run()
@@ -38,17 +40,16 @@ class _Ours:
 class _Peer:
     """transformers' processor around some runtime, on clips sorted by length."""
 
-    rows, padding = 1, {"padding": True}
-
     def __init__(self, course: Course) -> None:
         self._clips, self._processor = course.clips, AutoProcessor.from_pretrained(course.setting.model)
+        self.rows, self.padding = 1, dict[str, Any](padding=True)
 
     def warm_up(self) -> str:
         self.run()
         return "one clip at a time"
 
     def run(self) -> list[str]:
-        order, texts = np.argsort([clip.duration for clip in self._clips]), {}
+        order, texts = np.argsort([clip.duration for clip in self._clips]), dict[int, str]()
         for first in range(0, len(order), self.rows):
             members = order[first : first + self.rows].tolist()
             audio = [load(self._clips[index], RATE) for index in members]
@@ -63,11 +64,13 @@ class _Peer:
 class _Stock(_Peer):
     def __init__(self, course: Course, dtype: str) -> None:
         super().__init__(course)
-        self._model = AutoModelForCTC.from_pretrained(course.setting.model).to(course.setting.device, getattr(torch, dtype))
+        self._model = AutoModelForCTC.from_pretrained(course.setting.model).to(
+            course.setting.device, getattr(torch, dtype)
+        )
 
     def warm_up(self) -> str:
         seconds = {}
-        for self.rows in _STOCK_BATCHES:  # noqa: B020
+        for self.rows in _STOCK_BATCHES:
             self.run()
             started = time.perf_counter()
             self.run()
@@ -85,7 +88,10 @@ class _Stock(_Peer):
 class _StockPadded(_Stock):
     def __init__(self, course: Course, dtype: str) -> None:
         super().__init__(course, dtype)
-        self.rows, self.padding = course.setting.batch_size, {"padding": "max_length", "max_length": PADDED_SECONDS * RATE}  # type: ignore[dict-item]
+        self.rows, self.padding = (
+            course.setting.batch_size,
+            {"padding": "max_length", "max_length": PADDED_SECONDS * RATE},
+        )
 
     def warm_up(self) -> str:
         self._predict({"input_values": np.zeros((self.rows, PADDED_SECONDS * RATE), np.float32)})

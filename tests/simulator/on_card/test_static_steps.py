@@ -1,5 +1,6 @@
 """What the package asks of the card, counted."""
 
+import json
 from collections import Counter
 
 import numpy as np
@@ -9,6 +10,7 @@ from simulated_gaudi.card import watch
 from simulated_gaudi.settings import is_lazy
 
 from optimum_gaudi import Transcriber
+from optimum_gaudi.cli import main
 
 from ...hardware.helpers import on_card
 from ...helpers import RANDOMNESS, finetune, model_pair, random_batch, stock_model
@@ -86,3 +88,14 @@ def test_a_bad_label_id_that_is_already_on_the_card_gives_nan_not_a_wrong_loss()
     batch = random_batch([2000, 3000])
     batch["labels"][0, 0] = 99
     assert model_pair()[1].to("hpu")(**on_card(batch)).loss.isnan()
+
+
+@pytest.mark.skipif(not is_lazy(), reason="once is enough")
+def test_the_benchmark_runs_on_a_card(checkpoint, corpus, monkeypatch, capsys):
+    monkeypatch.setattr("optimum_gaudi.recipes.benchmark.race.matmul_peak", lambda *_: 1e9)
+    monkeypatch.setattr("simulated_gaudi.card.card.strict", False)  # Stock does much that is unverified.
+    sizes = ["--clips=2", "--steps=1", "--rounds=1", "--batch_size=2", "--contenders", "gaudi", "random", "stock fp32"]
+    assert main(["benchmark", str(corpus), f"--model={checkpoint}", "--json", *sizes]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert "GAUDI2" in report["machine"]["device"] and not report["absent"]
+    assert [len(report[phase]["contenders"]) for phase in ("transcription", "training")] == [3, 2]

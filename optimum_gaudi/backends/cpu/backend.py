@@ -1,0 +1,96 @@
+"""Choosing between oneDNN's fused kernels and the plain ones."""
+
+import platform
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..base import Activation, Backend
+from ..options import KernelOptions
+from . import onednn
+from .attention import RecomputingAttention
+
+# Below this many rows, laying the weights out anew for one call costs more than the kernel gains.
+_ROWS_WORTH_A_REORDER = 64
+
+
+class CpuBackend(Backend):
+    frames_per_pass = 128
+
+    def has_native_bf16(self) -> bool:
+        if platform.machine() in ("aarch64", "arm64"):
+            return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        # oneDNN also reports bf16 on plain AVX-512, where it is emulated and several times slower than fp32.
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+    def keeping(self, kept: dict[Any, Any]) -> AbstractContextManager[None]:
+        return onednn.keeping(kept)
+
+    def linear(self, hidden: Tensor, layers: Sequence[Any], activation: Activation = None) -> Sequence[Tensor]:
+        dtype = onednn.dtype_for(hidden, layers, nn.Linear)
+        if dtype is None or not (onednn.is_keeping() or hidden.numel() >= _ROWS_WORTH_A_REORDER * hidden.shape[-1]):
+            return super().linear(hidden, layers, activation)
+        return [_rest(activation, output) for output in onednn.linear(hidden.to(dtype), layers, _is_gelu(activation))]
+
+    def convolve(self, hidden: Tensor, layer: Any, activation: Activation = None) -> Tensor:
+        dtype = onednn.dtype_for(hidden, [layer], nn.Conv1d)
+        if dtype is None:
+            return super().convolve(hidden, layer, activation)
+        return _rest(activation, onednn.conv1d(hidden.to(dtype), layer, _is_gelu(activation)))
+
+    def bmm(self, left: Tensor, right: Tensor, activation: Activation = None) -> Tensor:
+        dtype = None if right.requires_grad else onednn.dtype_for(left, [], nn.Linear)
+        if dtype is None or len(left) != 1 or not _is_gelu(activation):
+            return super().bmm(left, right, activation)
+        return onednn.matmul_and_gelu(left.to(dtype), right[0].to(dtype))
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        scale: float | None,
+        causal: bool,
+        options: KernelOptions,
+    ) -> Tensor:
+        # torch's bf16 kernel does not reach the bf16 dot-product instructions, except with AMX. Its matmuls do.
+        suits = onednn.is_eager(query) and query.dtype == key.dtype == value.dtype == torch.bfloat16
+        suits = suits and not (dropout or causal or (mask is not None and (mask.requires_grad or mask.ndim != 4)))
+        if (
+            not suits
+            or query.shape[2] < _ROWS_WORTH_A_REORDER
+            or query.shape[1] != key.shape[1]
+            or not onednn.has(query.dtype)
+        ):
+            return super().attention(query, key, value, mask, dropout, scale, causal, options)
+        return RecomputingAttention.apply(query, key, value, mask, query.shape[-1] ** -0.5 if scale is None else scale)
+
+    def describe_hardware(self) -> str:
+        listing = Path("/proc/cpuinfo")
+        lines = listing.read_text().splitlines() if listing.is_file() else []
+        name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+        return f"{name or platform.processor() or platform.machine()}, {torch.get_num_threads()} threads"
+
+    def peak_memory(self) -> int:
+        status = Path("/proc/self/status")
+        if status.is_file():  # Unlike getrusage, it does not start from the parent's peak.
+            return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _is_gelu(activation: Activation) -> bool:
+    """The exact one, as a function or as transformers' module."""
+    return activation is F.gelu or (type(activation).__name__ == "GELUActivation" and activation.act is F.gelu)  # type: ignore[union-attr]
+
+
+def _rest(activation: Callable[[Tensor], Tensor] | None, output: Tensor) -> Tensor:
+    return output if activation is None or _is_gelu(activation) else activation(output)

@@ -1,0 +1,49 @@
+"""The report's contents. Its timings are asserted nowhere."""
+
+import json
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from optimum_gaudi.backends import CpuBackend
+from optimum_gaudi.cli import main
+from optimum_gaudi.recipes.benchmark import race, transcription
+from optimum_gaudi.recipes.benchmark.work import forward_flops
+
+from ..helpers import stock_model
+
+
+def test_the_count_of_arithmetic_is_torchs():
+    model = stock_model(attn_implementation="eager", num_conv_pos_embeddings=7)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 12_345))
+    assert sum(forward_flops(model.config, 12_345)) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("processes", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_contender_gets_the_same_clips_and_the_report_is_saved(
+    checkpoint, corpus, tmp_path, capsys, monkeypatch, processes
+):
+    monkeypatch.setattr(race, "matmul_peak", lambda *_: 1e9)
+    monkeypatch.setattr(CpuBackend, "has_one_process", not processes)
+    monkeypatch.setattr(transcription, "find_spec", lambda _: None)
+    command = [
+        "benchmark",
+        str(corpus),
+        f"--model={checkpoint}",
+        "--clips=3",
+        "--steps=2",
+        "--rounds=2",
+        "--batch_size=1",
+        "--device=cpu",
+    ]
+    command += ["--contenders", "optimum_gaudi fp32", "stock fp32", "ONNX", "OpenVINO"] * processes
+    assert main([*command, "--json", str(tmp_path / "report.json")]) == 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    rows = {row["name"]: row for phase in ("transcription", "training") for row in report[phase]["contenders"]}
+    assert len(rows) == (2 if processes else 8) and set(report["absent"]) == set(transcription.RUNTIMES)
+    assert all(len(row["rounds"]) == 2 and row["peak_memory_mb"] > 0 for row in rows.values())
+    assert rows["optimum_gaudi fp32"]["wer"] == rows["stock fp32"]["wer"] > 0
+    assert "Without OpenVINO bf16: it is not installed" in capsys.readouterr().out
+    assert main([*command, "--json", str(tmp_path / "report.json")]) == 2
