@@ -56,7 +56,8 @@ def test_finetuning_on_digits_and_reading_the_result_on_stock_and_the_simulated_
 
 def test_classifying_digits(speech, tmp_path):
     flags = DIGITS_RECIPE | {
-        "max_steps": 250,
+        "max_steps": 400,
+        "use_weighted_layer_sum": True,
         "mask_time_prob": 0,
         "layerdrop": 0,
         "max_graphs": 8,

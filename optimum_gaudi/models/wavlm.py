@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.models.wavlm import modeling_wavlm as stock
 
@@ -23,8 +24,11 @@ class _Attention(layers.Attention):
     ) -> layers.Result:
         """The gated bias is SDPA's additive mask. Unlike stock it calls the projections, so LoRA reaches them."""
         if position_bias is None:
+            # Not stock's `compute_bias`, which in some releases counts on the host.
+            positions = torch.arange(hidden_states.shape[1], device=hidden_states.device)
             with full_precision(hidden_states.device):  # Bucket edges must not be rounded.
-                position_bias = self.compute_bias(hidden_states.shape[1], hidden_states.shape[1])
+                buckets = self._relative_positions_bucket(positions - positions[:, None])
+            position_bias = self.rel_attn_embed(buckets).permute(2, 0, 1)
         gates = self.gru_rel_pos_linear(self._split_heads(hidden_states)).unflatten(-1, (2, 4)).sum(-1).sigmoid()
         update, reset = gates.chunk(2, dim=-1)
         bias = (update * (reset * self.gru_rel_pos_const - 1) + 2) * position_bias

@@ -101,6 +101,12 @@ class GaudiTrainingArguments(LegacyArguments):
         check_sharding(self)
 
     @property
+    def device(self) -> torch.device:
+        device = super().device
+        # Older accelerate says "cpu:0" on several ranks, and torch loads no optimizer state onto that.
+        return torch.device("cpu") if device.type == "cpu" else device
+
+    @property
     def is_sharded(self) -> bool:
         """Whether FSDP or DeepSpeed owns the weights, by flag or through `accelerate launch`."""
         launched = (environment_switch(name) for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"))

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from optimum_gaudi.ops import compute_mask_indices, ctc_loss
-from optimum_gaudi.ops.norm import normalized_conv
 from optimum_gaudi.recipes.doctor import run_checks
 
 from ..helpers import assert_close, frames_in, model_pair, random_batch
+from ..ops.test_norm import normalized_conv
 from .helpers import on_card
 
 SAMPLES = 35 * 16_000 + 77

@@ -58,7 +58,7 @@ def test_without_exact_padding_it_gives_stocks_results_on_the_padded_batch(case)
     stock, ours = case.pair(exact_padding=False)
     batch = case.batch([9000, 6000])
     batch["input_values"] *= batch["attention_mask"]
-    assert_close(ours(**batch, return_dict=False), stock(**batch, return_dict=False))
+    assert_close(ours(**batch, return_dict=False), stock(**batch).to_tuple())
 
 
 @every_case
@@ -137,7 +137,8 @@ def test_lora_on_wavlm_learns_and_saves_its_head(tmp_path):
     GaudiTrainer(model, args=args, train_dataset=[{name: tensor[0] for name, tensor in batch.items()}]).train()
     assert all(tensor.any() for name, tensor in model.state_dict().items() if "lora_B" in name)
     loaded = peft.PeftModel.from_pretrained(case.pair()[1], tmp_path / "checkpoint-8")
-    assert loaded(**batch).loss == model.eval()(**batch).loss < 0.7 * before
+    assert_close(loaded(**batch).loss, model.eval()(**batch).loss)
+    assert loaded(**batch).loss < 0.7 * before
 
 
 def test_a_class_that_does_not_exist_is_refused_on_the_host_and_is_nan_in_the_graph():

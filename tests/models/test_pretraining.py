@@ -20,8 +20,7 @@ def test_on_the_same_masks_negatives_and_noise_it_trains_as_stock_does(temperatu
     del batch["attention_mask"]
     for model in CASE.pair(diversity_loss_weight=0.1):
         model.set_gumbel_temperature(temperature)
-        model.train().wav2vec2.eval()  # Stock's LayerDrop would draw first.
-        torch.manual_seed(3)
+        model.train().quantizer.register_forward_pre_hook(lambda *_: torch.manual_seed(3) and None)
         output = model(**batch)
         output.loss.backward()
         results.append((dict(output), gradients(model)))

@@ -12,6 +12,8 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers import Wav2Vec2ForCTC
 
 from optimum_gaudi.cli import main
@@ -25,6 +27,9 @@ from .test_resume import run
 # Under SGD at a rate of 1, the change of a weight is its gradient.
 STILL = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "mask_time_prob": 0, "max_steps": 1}
 FSDP = {"fsdp": "full_shard auto_wrap"}
+needs_fsdp2 = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="in older releases --fsdp needs a card"
+)
 needs_deepspeed = pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs deepspeed")
 
 
@@ -97,7 +102,12 @@ def run_with_a_bad_second_step_on_rank_1(words):
 
 
 @pytest.mark.parametrize(
-    "kind", ["ddp", "fsdp", *(pytest.param(stage, marks=[needs_deepspeed, pytest.mark.slow]) for stage in (2, 3))]
+    "kind",
+    [
+        "ddp",
+        pytest.param("fsdp", marks=needs_fsdp2),
+        *(pytest.param(stage, marks=[needs_deepspeed, pytest.mark.slow]) for stage in (2, 3)),
+    ],
 )
 def test_every_rank_skips_a_step_that_is_bad_on_one(checkpoint, corpus, tmp_path, kind):
     flags = {} if kind == "ddp" else fsdp_flags() if kind == "fsdp" else deepspeed_flags(tmp_path, kind)
@@ -131,6 +141,7 @@ def assert_trains_as_ddp_does(checkpoint, corpus, tmp_path, sharding, function=r
     assert sharded["eval_loss"] == pytest.approx(replicated["eval_loss"], rel=1e-4)
 
 
+@needs_fsdp2
 @pytest.mark.parametrize("ram_efficient", [False, True])
 def test_fsdp2_loads_trains_with_layerdrop_and_saves_for_stock(checkpoint, corpus, tmp_path, ram_efficient):
     flags = fsdp_flags(cpu_ram_efficient_loading=ram_efficient)
@@ -149,7 +160,12 @@ def test_deepspeed_trains_with_layerdrop_and_saves_for_stock(checkpoint, corpus,
 
 
 @pytest.mark.parametrize(
-    "kind", ["ddp", "fsdp", *(pytest.param(stage, marks=[needs_deepspeed, pytest.mark.slow]) for stage in (2, 3))]
+    "kind",
+    [
+        "ddp",
+        pytest.param("fsdp", marks=needs_fsdp2),
+        *(pytest.param(stage, marks=[needs_deepspeed, pytest.mark.slow]) for stage in (2, 3)),
+    ],
 )
 def test_sigterm_to_one_rank_stops_both_and_they_resume_exactly(checkpoint, corpus, tmp_path, kind):
     flags = {} if kind == "ddp" else fsdp_flags() if kind == "fsdp" else deepspeed_flags(tmp_path, kind)

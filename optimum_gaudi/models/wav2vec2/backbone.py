@@ -19,6 +19,9 @@ class _WaveformModel(PortedModel):
     def get_input_embeddings(self) -> None:
         """Audio has none. Stock raises, which stops FSDP2 and peft."""
 
+    def get_output_embeddings(self) -> None:
+        """So there is nothing to tie a head to."""
+
     def enable_input_require_grads(self) -> None:
         """What peft asks for under gradient checkpointing: frozen layers must still pass gradients on."""
         projection = self.base_model.feature_projection.projection

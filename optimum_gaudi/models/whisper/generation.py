@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -57,7 +58,10 @@ class StaticGeneration(PortedModel):
             raise UsageError(
                 f"Whisper writes {self.config.max_target_positions - begin} tokens at most. Lower max_new_tokens."
             )
-        limit = begin + (new_tokens or kwargs.get("max_length") or config.max_length)
+        # Releases differ in whether the prompt counts towards max_length, so stock is asked.
+        lengths = SimpleNamespace(max_length=kwargs.get("max_length") or config.max_length, max_new_tokens=None)
+        self._set_max_new_tokens_and_length(self.config, torch.tensor(prompts), lengths)
+        limit = begin + new_tokens if new_tokens else lengths.max_length
         _, texts = self.greedy(input_features, prompts, limit, False, [False] * rows)
         # Joined on the host, where a new shape costs nothing.
         tensors = [torch.tensor(text, dtype=torch.int64) for text in texts]

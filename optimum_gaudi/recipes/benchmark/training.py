@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from transformers import AutoModelForCTC, AutoProcessor, PrinterCallback, Traine
 
 from ...adapter import restore_transformers
 from ...checkpoints import Checkpoint
-from ...compat import drop_hub_kernels
+from ...compat import drop_hub_kernels, precision_of
 from ...data.audio import load, sample_count
 from ...data.batching import SpeechDataset
 from ...data.buckets import Bucket, BucketPlan, plan_buckets
@@ -114,10 +115,11 @@ class _Stock(_Training):
     def __init__(self, course: Course, padded: bool) -> None:
         super().__init__(course)
         self._padded, self._all = padded, 0
-        args = TrainingArguments(
-            **self._arguments, **({"optim": "adamw_torch"} if course.setting.device == "hpu" else {})
-        )
-        self._trainer = Trainer(self._model, args, self._collate, list(range(len(self._clips))))
+        with precision_of(SimpleNamespace(bf16=True, fp16=False)):
+            args = TrainingArguments(
+                **self._arguments, **({"optim": "adamw_torch"} if course.setting.device == "hpu" else {})
+            )
+            self._trainer = Trainer(self._model, args, self._collate, list(range(len(self._clips))))
 
     def warm_up(self) -> str:
         everything = self._trainer.train_dataset
