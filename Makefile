@@ -7,7 +7,7 @@ READY := $(VENV)/.installed
 # Only the modules in use get compiled, by their first import. Without that, each start takes 10 s longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-learning test-deepspeed test-matrix test-hpu recipe-hpu lint format
+.PHONY: install demo test test-slow test-long test-deepspeed test-matrix test-hpu recipe-hpu lint format
 
 install: $(READY)
 
@@ -27,13 +27,13 @@ demo: $(READY)
 	$(BIN)/python examples/demo/run_demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest $(PARALLEL) -m 'not slow and not learning'
+	$(BIN)/python -m pytest $(PARALLEL) -m 'not slow and not long'
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow
 
-test-learning: $(READY)
-	$(BIN)/python -m pytest -m learning
+test-long: $(READY)
+	$(BIN)/python -m pytest -m long
 
 # DeepSpeed compiles an extension on first use, and slows every start once it is installed.
 test-deepspeed:
@@ -53,7 +53,7 @@ test-matrix: $(addprefix test-transformers-,$(RELEASES))
 test-transformers-%:
 	$(MAKE) install VENV=$(VENV)/matrix/$* EXTRAS=test PINS="$(or $(PINS_$*),transformers==$*)"
 	$(if $(filter 4.55.%,$*),$(VENV)/matrix/$*/bin/python -m pip install --quiet --no-deps optimum-habana==1.21.2)
-	$(VENV)/matrix/$*/bin/python -m pytest $(PARALLEL) -m 'not slow and not learning' $(MATRIX_TESTS)
+	$(VENV)/matrix/$*/bin/python -m pytest $(PARALLEL) -m 'not slow and not long' $(MATRIX_TESTS)
 
 # The bridge's mode is fixed for a process, so the device tests run once in each.
 HPU_MODES ?= lazy eager

@@ -23,7 +23,7 @@ def finetune(
     classes = recipe.ARGUMENTS
     shares = [{each.name: flags.pop(each.name) for each in fields(kind) if each.name in flags} for kind in classes]
     if flags:
-        raise UsageError(f"Unknown keyword {next(iter(flags))!r}. See optimum-gaudi finetune --help.")
+        raise UsageError(f"Unknown keyword {next(iter(flags))!r}. See optimum-gaudi finetune --help_all.")
     return recipe.train(*(kind(**share) for kind, share in zip(classes, shares, strict=True)))
 
 

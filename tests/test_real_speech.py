@@ -1,7 +1,6 @@
 """Published checkpoints on real recordings."""
 
 import jiwer
-import numpy as np
 import pytest
 import soundfile
 import soxr
@@ -44,33 +43,6 @@ def test_logits_of_padded_telephone_audio_equal_stocks(speech):
             expected = stock(clip).logits
             logits = ours(padded, (torch.arange(padded.shape[1]) < clip.shape[1])[None]).logits
         torch.testing.assert_close(logits[:, : expected.shape[1]], expected, atol=2e-3, rtol=0)
-
-
-def test_a_file_of_joined_clips_scores_and_times_its_words_as_they_do(speech, tmp_path):
-    utterances = sorted(Corpus.open(speech / "librispeech", ReadOptions()).select(), key=lambda clip: clip.id)
-    audio, said = read_all(clip.audio for clip in utterances), " ".join(clip.text for clip in utterances)
-    soundfile.write(tmp_path / "joined.flac", np.concatenate(audio), 16_000)
-    transcriber = Transcriber.from_pretrained(REAL_MODEL, device="cpu")
-    separate, joined = transcriber.transcribe(audio), transcriber.transcribe(tmp_path / "joined.flac")
-    wer = [
-        jiwer.wer([clip.text for clip in utterances], [each.text for each in separate]),
-        jiwer.wer(said, joined.text),
-    ]
-
-    offsets = np.cumsum([0, *map(len, audio)]) / 16_000
-    words = [
-        (word.word, word.start + offset) for each, offset in zip(separate, offsets, strict=False) for word in each.words
-    ]
-    (chunks,) = jiwer.process_words(" ".join(word for word, _ in words), joined.text).alignments
-    errors = [
-        abs(words[chunk.ref_start_idx + index][1] - joined.words[chunk.hyp_start_idx + index].start)
-        for chunk in chunks
-        if chunk.type == "equal"
-        for index in range(chunk.ref_end_idx - chunk.ref_start_idx)
-    ]
-    on_time = np.mean(np.array(errors) <= 0.06)
-    print(f"WER: separate {wer[0]:.2%}, joined {wer[1]:.2%}; {on_time:.1%} of {len(errors)} words within 60 ms")
-    assert wer[1] <= wer[0] + 0.015 and on_time >= 0.95
 
 
 def test_every_real_format_and_layout_is_scored(speech):

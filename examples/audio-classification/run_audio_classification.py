@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Audio classification, under the name and with the flags of optimum-habana's example.
 
-This is `optimum-gaudi train-classifier`; `--help` lists the flags.
+This is `optimum-gaudi train-classifier`; `--help` has the flags.
 The steps are in optimum_gaudi/recipes/classification.py.
 """
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """wav2vec2 pretraining. `--config_name small.json`, from this folder, trains a small model from scratch.
 
-This is `optimum-gaudi pretrain`; `--help` lists the flags. The steps are in optimum_gaudi/recipes/pretraining.py.
+This is `optimum-gaudi pretrain`; `--help` has the flags. The steps are in optimum_gaudi/recipes/pretraining.py.
 """
 
 import sys

@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Whisper fine-tuning, under the name and with the flags of optimum-habana's example.
 
-This is `optimum-gaudi finetune-seq2seq`; `--help` lists the flags. The steps are in optimum_gaudi/recipes/seq2seq.py.
+This is `optimum-gaudi finetune-seq2seq`; `--help` has the flags. The steps are in optimum_gaudi/recipes/seq2seq.py.
 """
 
 import sys

@@ -1,5 +1,6 @@
 """The `optimum-gaudi` command. Parsing and printing only; torch is imported once the flags are applied."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -8,10 +9,13 @@ from ..errors import UsageError
 from ..version import __version__
 from . import benchmark, check, doctor, finetune, transcription
 from .parser import Parser, add_bridge_flags, apply_bridge_flags
+from .training_help import main_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. A user's mistake is one line on standard error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A narrow locale, or a file name in no encoding, must not stop a job.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
@@ -46,6 +50,9 @@ def _run(argv: list[str]) -> int:
         rest and options.command not in finetune.SUMMARIES
     ):  # Their flags are dataclass fields, parsed once torch may load.
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if {"-h", "--help"} & set(rest):
+        print(main_flags(options.command, finetune.SUMMARIES[options.command]))
+        return 0
     options.rest = rest
     apply_bridge_flags(options)
     if options.command in finetune.SUMMARIES:

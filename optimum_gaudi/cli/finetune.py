@@ -69,7 +69,8 @@ def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> t
     recipe = recipe_for(command)
     parser = DataclassParser(recipe.ARGUMENTS, prog=f"optimum-gaudi {command}", description=SUMMARIES[command])
     parser.set_defaults(**recipe.TRAINING_DEFAULTS)
-    if {"-h", "--help"} & set(argv):
+    if {"--help_all", "--help-all"} & set(argv):
+        argv = ["--help"]
         add_bridge_flags(parser)  # Only to list them: they have been applied.
     if device != "auto":
         select_backend(device)

@@ -115,8 +115,10 @@ def _regular(path: Path, rows: Rows, header: list[str]) -> Rows:
         if len(cells) > width and "".join(cells[width:]).strip():
             raise UsageError(
                 f"{path}, line {number}, has {len(cells)} fields but the header has {width}. "
-                "Put a value that holds the separator in double quotes."
+                "Take the separator out of the value, or in CSV put the value in double quotes."
             )
+        if len(cells) < width and cells[-1].startswith('"') and cells[-1].count('"') % 2:
+            raise UsageError(f"{path}, line {number}, ends inside a quoted value. Keep each row on one line.")
         yield number, cells if len(cells) >= width else [*cells, *[None] * (width - len(cells))]
 
 

@@ -90,6 +90,7 @@ def test_a_quoted_line_break_stays_in_its_cell(tmp_path):
         ('file_name,text\na.wav,"open\nb.wav,next\n', "line 2, is not valid CSV"),
         ('file_name,text\nz.wav,z\na.wav,"open\nb.wav,shut"\n', "line 3, .*takes in the next rows"),
         ("Title\n\nfile_name,text\na.wav\n", "line 4, has no text"),
+        ('path\ttext\toffset\na.wav\t"one\ntwo"\t5\n', "line 2, ends inside a quoted value"),
         ("file_name,text\n,x\n", "line 2, has no filename"),
         ("file_name,text\na.wav,привет\n".encode("cp1251"), "nor Windows-1252, as line 2 shows"),
         ("file_name,text\na.wav,é\n".encode() + b"b.wav,\xe9\n", "nor Windows-1252, as line 2 shows"),

@@ -64,7 +64,7 @@ def utterances_in(
         clip = Utterance(_string(file.rpartition(".")[0] or file), source or locate(name), channel=options.channel)
         try:
             if text is not None and cells[text] is not None:
-                clip.text = _string(cells[text])
+                clip.text = _string(cells[text]).replace("\xa0", " ").replace("\0", "")
             if duration is not None:
                 clip.stated_duration = _number(cells[duration], "duration")
             if offset is not None:

@@ -81,7 +81,8 @@ def test_its_wav2vec2_trains_under_the_documented_rules(apply_upstream, monkeypa
         losses.append(loss.item())
     assert losses[-1] < 0.8 * losses[0]
     assert (step["CTCLoss"], step["FusedSDPA"], step["replay"]) == (1, 2, graphs)
-    print(+step)
+    if not graphs:
+        print({name: step[name] for name in ("host_read", "host_draw", "mask_write")})
 
 
 @pytest.mark.skipif(not is_lazy(), reason="about HPU graphs")

@@ -1,10 +1,11 @@
-"""Each recipe, learning from real recordings."""
+"""Real recordings, in runs of minutes each: every recipe learns, and long audio is heard as well as its clips."""
 
 import json
 import subprocess
 import sys
 
 import jiwer
+import numpy as np
 import pytest
 import soundfile
 import soxr
@@ -12,13 +13,14 @@ from transformers import AutoProcessor, WhisperForConditionalGeneration
 
 from optimum_gaudi import Transcriber, evaluate
 from optimum_gaudi.cli import main
+from optimum_gaudi.data.corpus import Corpus, ReadOptions
 
 from .cli.test_other_recipes import classify
-from .helpers import REAL_MODEL, ROOT, finetune, finetune_command
+from .helpers import REAL_MODEL, ROOT, finetune, finetune_command, read_all
 from .simulator import run_on_card
 from .test_real_speech import REAL_WHISPER, clips
 
-pytestmark = pytest.mark.learning
+pytestmark = pytest.mark.long
 
 DIGITS_RECIPE = {"max_steps": 200, "per_device_train_batch_size": 8, "learning_rate": 1e-4, "warmup_steps": 20}
 
@@ -103,3 +105,30 @@ def test_a_real_checkpoint_trains_on_the_simulated_card(speech, tmp_path):
     command = finetune_command(REAL_MODEL, speech / "digits", tmp_path, **flags)
     results = json.loads(run_on_card("-m", "optimum_gaudi", *command, mode="lazy").stdout)
     assert results["cpu_fallbacks"] == results["nonfinite_steps"] == 0 < results["train_loss"]
+
+
+def test_a_file_of_joined_clips_scores_and_times_its_words_as_they_do(speech, tmp_path):
+    utterances = sorted(Corpus.open(speech / "librispeech", ReadOptions()).select(), key=lambda clip: clip.id)
+    audio, said = read_all(clip.audio for clip in utterances), " ".join(clip.text for clip in utterances)
+    soundfile.write(tmp_path / "joined.flac", np.concatenate(audio), 16_000)
+    transcriber = Transcriber.from_pretrained(REAL_MODEL, device="cpu")
+    separate, joined = transcriber.transcribe(audio), transcriber.transcribe(tmp_path / "joined.flac")
+    wer = [
+        jiwer.wer([clip.text for clip in utterances], [each.text for each in separate]),
+        jiwer.wer(said, joined.text),
+    ]
+
+    offsets = np.cumsum([0, *map(len, audio)]) / 16_000
+    words = [
+        (word.word, word.start + offset) for each, offset in zip(separate, offsets, strict=False) for word in each.words
+    ]
+    (chunks,) = jiwer.process_words(" ".join(word for word, _ in words), joined.text).alignments
+    errors = [
+        abs(words[chunk.ref_start_idx + index][1] - joined.words[chunk.hyp_start_idx + index].start)
+        for chunk in chunks
+        if chunk.type == "equal"
+        for index in range(chunk.ref_end_idx - chunk.ref_start_idx)
+    ]
+    on_time = np.mean(np.array(errors) <= 0.06)
+    print(f"WER: separate {wer[0]:.2%}, joined {wer[1]:.2%}; {on_time:.1%} of {len(errors)} words within 60 ms")
+    assert wer[1] <= wer[0] + 0.015 and on_time >= 0.95
