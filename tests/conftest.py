@@ -21,8 +21,8 @@ def clean_slate(request, monkeypatch):
     for name in ("USE_FLASH_ATTENTION", "FLASH_ATTENTION_RECOMPUTE", "FLASH_ATTENTION_FAST_SOFTMAX"):
         monkeypatch.delenv(name, raising=False)
     threads = torch.get_num_threads()
-    if "speech" not in request.fixturenames:
-        torch.set_num_threads(1)  # Tiny models only lose by more.
+    if "speech" not in request.fixturenames or "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)  # Tiny models only lose by more, as do tests that run side by side.
     set_seed(0)
     yield
     restore_transformers()

@@ -38,7 +38,7 @@ def test_each_clip_comes_once_in_a_shape_that_fits_it_and_ranks_agree(lengths, r
     epochs = [list(BucketSampler(plan, seed, rank)) for rank in range(ranks)]
     slots = [slot for epoch in epochs for batch in epoch for slot in batch if slot.clip != FILLER]
     assert sorted(slot.clip for slot in slots) == list(range(len(lengths)))
-    assert all(lengths[clip] <= shape.samples and labels[clip] <= shape.label_length for clip, shape in slots)
+    assert all(lengths[clip] <= shape.samples and labels[clip] <= shape.label_length for clip, shape, _ in slots)
     assert len({slot.shape for slot in slots}) <= buckets
     assert {len(epoch) for epoch in epochs} == {plan.steps} == {-(-len(lengths) // (rows * ranks))}
     for step in zip(*epochs, strict=True):

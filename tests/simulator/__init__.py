@@ -35,6 +35,8 @@ def run_on_card(*words, mode=None, check=True, **variables):
     require_simulator()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PT_HPU_")}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        environment["OMP_NUM_THREADS"] = "1"
     if mode is not None:
         environment["PT_HPU_LAZY_MODE"] = {"lazy": "1", "eager": "0"}[mode]
     command = [sys.executable, *map(str, words)]

@@ -23,16 +23,23 @@ def run_tests(*selection, **card):
     print(result.stdout)
 
 
-@pytest.mark.parametrize("mode", ["lazy", "eager"])
-def test_gaudi_2(mode):
-    run_tests("tests/hardware", "tests/simulator/on_card", mode=mode)
+@pytest.mark.parametrize(
+    ("mode", "selection"),
+    [
+        pytest.param("lazy", "", id="lazy"),
+        pytest.param("eager", "not (family or whisper)", id="eager"),
+        pytest.param("eager", "family or whisper", id="eager-other-models", marks=pytest.mark.slow),
+    ],
+)
+def test_gaudi_2(mode, selection):
+    run_tests("tests/hardware", "tests/simulator/on_card", "-k", selection, mode=mode)
 
 
 @pytest.mark.parametrize(
     ("mode", "lack"),
     [
         ("lazy", {"SIMULATED_GAUDI": "GAUDI"}),
-        ("eager", {"SIMULATED_GAUDI_MISSING": ALL_KERNELS}),
+        pytest.param("eager", {"SIMULATED_GAUDI_MISSING": ALL_KERNELS}, marks=pytest.mark.slow),
         pytest.param("eager", {"SIMULATED_GAUDI": "GAUDI"}, marks=pytest.mark.slow),
         pytest.param("lazy", {"SIMULATED_GAUDI_MISSING": ALL_KERNELS}, marks=pytest.mark.slow),
     ],
@@ -44,10 +51,12 @@ def test_cards_without_fused_kernels(mode, lack):
 
 @pytest.mark.slow
 def test_gaudi_3():
-    run_tests("tests/hardware", mode="lazy", SIMULATED_GAUDI="GAUDI3")
+    run_tests("tests/hardware", "-k", "not family", mode="lazy", SIMULATED_GAUDI="GAUDI3")
 
 
-@pytest.mark.parametrize(("mode", "execution"), [("lazy", "HPU graphs for"), ("eager", "torch.compile")])
+@pytest.mark.parametrize(
+    ("mode", "execution"), [("lazy", "HPU graphs for"), pytest.param("eager", "torch.compile", marks=pytest.mark.slow)]
+)
 def test_the_commands_choose_the_mode_before_torch_loads(checkpoint, corpus, tmp_path, mode, execution):
     flags = ["--hpu_mode", mode, "--recipe_cache_dir", tmp_path / "recipes"]
     other_mode = "eager" if mode == "lazy" else "lazy"

@@ -185,6 +185,7 @@ def test_sharding_without_a_launcher_is_refused(checkpoint, corpus, tmp_path):
     assert run_processes(run, command(checkpoint, corpus, tmp_path, **FSDP)) == [2]
 
 
+@pytest.mark.slow
 def test_gaudi_spawn_runs_the_example_under_torchrun(checkpoint, corpus, tmp_path):
     spawn = [
         sys.executable,
