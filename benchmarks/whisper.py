@@ -6,6 +6,7 @@ Both go from files to text on 24 clips sorted by length, with the language given
 counted in a separate pass on 8 clips. Each step of stock's has a new shape, which a Gaudi would compile.
 """
 
+import copy
 import statistics
 import sys
 import time
@@ -61,10 +62,11 @@ def main(data: str, dtype: str = "float32") -> None:
         print(f"{name}: {sum(clip.duration for clip in clips) / statistics.median(times[1:]):.1f} audio s/s")
 
     batch = features(clips[::3])
-    for name, each in (("ours", ours.model), ("stock", model)):
+    for name, each in (("ours", copy.deepcopy(ours.model)), ("stock", model)):
         steps = []
         each.model.decoder.register_forward_pre_hook(lambda *_, steps=steps: steps.append(None))
-        with HostReads() as reads:
+        # Without the CPU's own kernels, whose check of their kept weights is no part of decoding.
+        with torch.backends.mkldnn.flags(enabled=False), HostReads() as reads:
             each.generate(batch, language="en")
         print(f"{name}: {len(steps)} decoder steps, {reads.count / len(steps):.2f} host reads per step")
 
