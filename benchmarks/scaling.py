@@ -87,8 +87,8 @@ def long(scratch: Path, data: str, model: str) -> None:
     clips, results = Corpus.open(data, ReadOptions()).select(), []
     for minutes in (6, 60):
         with soundfile.SoundFile(scratch / "long.flac", "w", 16_000, 1) as file:
-            for clip in itertools.takewhile(lambda _, end=minutes * 960_000: file.tell() < end, itertools.cycle(clips)):
-                file.write(load(clip, 16_000)[: minutes * 960_000 - file.tell()])
+            for clip in itertools.takewhile(lambda _, end=minutes * 960_000: file.frames < end, itertools.cycle(clips)):
+                file.write(load(clip, 16_000)[: minutes * 960_000 - file.frames])
         output = scratch / f"{minutes}.jsonl"
         results.append(measure(*COMMAND, "transcribe", scratch / "long.flac", "--model", model, "--output", output))
         assert json.loads(output.read_text())["duration"] == 60 * minutes

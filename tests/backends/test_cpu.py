@@ -73,6 +73,16 @@ def test_changed_weights_lora_and_hooks_are_not_hidden_by_kept_weights(checkpoin
 
 
 @needs_bf16
+def test_bf16_attention_stays_precise_when_the_keys_share_a_large_part():
+    """As they do in wav2vec2-base-960h, whose scores would be rounded by whole units."""
+    query, key, value = torch.randn(3, 1, 2, 80, 16).bfloat16()
+    key += 100 * torch.randn(16).bfloat16()
+    exact = F.scaled_dot_product_attention(query.double(), key.double(), value.double())
+    ours = select_backend("cpu").attention(query, key, value, None, 0.0, None, False, KernelOptions())
+    assert (ours - exact).norm() < 0.02 * exact.norm()
+
+
+@needs_bf16
 @pytest.mark.parametrize("mask", [None, "keys", "additive"])
 def test_bf16_attention_and_its_gradients_are_as_close_to_float64_as_torchs(mask, monkeypatch):
     monkeypatch.setattr("optimum_gaudi.backends.cpu.attention._SCORES", 2 * 70 * 90)

@@ -16,7 +16,8 @@ class RecomputingAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
         if mask is not None:
             mask = (mask if mask.is_floating_point() else torch.where(mask, 0.0, _MASKED)).to(query.dtype)
-        query = query * scale
+        # Softmax ignores what all keys share. Without it the scores are smaller, and so lose less to bf16.
+        query, key = query * scale, key - key.mean(2, keepdim=True)
         ctx.save_for_backward(query, key, value, mask)
         ctx.scale = scale
         output = _like(query, value.shape[-1])
