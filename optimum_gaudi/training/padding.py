@@ -87,4 +87,6 @@ def cut_outputs(outputs: Any, head: Any, inputs: Mapping[str, Any]) -> Any:
 
 
 def _pad(tensor: Tensor, rows: int, width: int, value: int) -> Tensor:
-    return F.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, width - tensor.shape[1], 0, rows - len(tensor)), value=value)
+    padded = tensor.new_full((rows, width, *tensor.shape[2:]), value)
+    padded[: len(tensor), : tensor.shape[1]] = tensor
+    return padded

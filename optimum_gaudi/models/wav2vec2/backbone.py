@@ -63,7 +63,7 @@ class Backbone(_WaveformModel):
         hidden, states = encoded.last_hidden_state, encoded.hidden_states
         if getattr(self, "adapter", None) is not None:
             hidden = self.adapter(hidden, frames if self.exact_padding else None)
-        if states and isinstance(output_hidden_states, list | tuple):
+        if states and isinstance(output_hidden_states, (list, tuple)):  # torch 2.6 cannot trace a union.
             chosen = [range(len(states))[index] for index in output_hidden_states]
             states = tuple(state if index in chosen else None for index, state in enumerate(states))
         output = self._output(

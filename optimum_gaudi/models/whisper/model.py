@@ -64,7 +64,7 @@ class Model(PortedModel):
         if not (self.training and config.apply_spec_augment):
             return features
 
-        def spans(lengths: Tensor | None, size: int, *settings: Any) -> Tensor:
+        def spans(lengths: Any, size: int, *settings: Any) -> Tensor:
             if lengths is None:
                 lengths = torch.full((rows,), size, dtype=torch.int32, device=features.device)
             return sample_span_mask(lengths, size, *settings, fit_each_row=False)
