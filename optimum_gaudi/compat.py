@@ -73,15 +73,18 @@ def switch_on_bf16(args: Any) -> None:
 
 
 @contextmanager
-def precision_of(args: Any) -> Iterator[None]:
-    """transformers 4 hands bf16 to accelerate in a variable, and leaves it set for every later run in the process."""
-    name = "ACCELERATE_MIXED_PRECISION"
-    previous = os.environ.get(name)
-    if args.bf16 or args.fp16:
-        os.environ[name] = "fp16" if args.fp16 else "bf16"
+def accelerate_settings(args: Any) -> Iterator[None]:
+    """transformers 4 hands bf16 and compilation to accelerate in variables, and leaves them set for every later run."""
+    settings = {
+        "ACCELERATE_MIXED_PRECISION": "fp16" if args.fp16 else "bf16" if args.bf16 else None,
+        "ACCELERATE_DYNAMO_BACKEND": args.torch_compile_backend,
+        "ACCELERATE_DYNAMO_MODE": args.torch_compile_mode,
+    }
+    previous = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update({name: value for name, value in settings.items() if value})
     try:
         yield
     finally:
-        os.environ.pop(name, None)
-        if previous is not None:
-            os.environ[name] = previous
+        for name in settings:
+            os.environ.pop(name, None)
+        os.environ.update(previous)

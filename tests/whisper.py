@@ -75,7 +75,7 @@ def write_whisper(folder, untimed=True, **overrides):
     vocabulary = {token: id for id, token in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}
     (folder / "vocab.json").write_text(json.dumps(vocabulary))
     (folder / "merges.txt").write_text("#version: 0.2\n")
-    tokenizer = WhisperTokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    tokenizer = WhisperTokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"), pad_token="<|endoftext|>")
     tokenizer.add_special_tokens({"additional_special_tokens": [f"<|{name}|>" for name in list(IDS)[1:]]})
     tokenizer.save_pretrained(folder)
     WhisperFeatureExtractor(feature_size=10, chunk_length=1).save_pretrained(folder)

@@ -9,7 +9,7 @@ import torch
 from ..adapter import adapt_transformers_to_gaudi, transformers_is_adapted
 from ..backends import Backend, select_backend
 from ..backends.options import environment_switch
-from ..compat import CHECKPOINTING_MAY_BE_REENTRANT, STOCK_ARGUMENT_DEFAULTS, precision_of
+from ..compat import CHECKPOINTING_MAY_BE_REENTRANT, STOCK_ARGUMENT_DEFAULTS, accelerate_settings
 from ..errors import UsageError
 from ..models.attention import FUSED_SDPA
 from .distributed import check_sharding
@@ -96,7 +96,7 @@ class GaudiTrainingArguments(LegacyArguments):
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # Despite its home, for every device.
         if self.use_habana:
             self._prepare_for_card()
-        with precision_of(self):
+        with accelerate_settings(self):
             super().__post_init__()
         check_sharding(self)
 

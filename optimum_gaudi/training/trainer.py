@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 
 from ..backends import select_backend
 from ..backends.memory import explained_if_out_of_memory
-from ..compat import precision_of
+from ..compat import accelerate_settings
 from ..errors import UsageError
 from ..log import logger
 from ..models.port import static_head
@@ -106,7 +106,7 @@ class GaudiTrainer(GuardedTrainer):
     # Set-up
 
     def create_accelerator_and_postprocess(self) -> None:
-        with precision_of(self.args), fsdp_allowed_on_cpu(self.args):
+        with accelerate_settings(self.args), fsdp_allowed_on_cpu(self.args):
             super().create_accelerator_and_postprocess()
 
     def call_model_init(self, trial: Any = None) -> nn.Module:

@@ -136,10 +136,10 @@ def test_the_pretraining_example_starts_from_scratch_on_bare_audio_and_finetune_
 
 
 def test_mms_adapters_train_alone_and_stock_loads_them(corpus, tmp_path, caplog):
-    base = write_checkpoint(tmp_path / "base", **BY_ID["mms"].config)
-    flags = {"target_language": "tur", "learning_rate": 1e-2, "max_steps": 3}
+    base = write_checkpoint(tmp_path / "base", mask_time_prob=0.05, **BY_ID["mms"].config)
+    flags = {"target_language": "tur", "learning_rate": 1e-4, "max_steps": 3}
     finetune(base, corpus, tmp_path / "out", **flags)
-    before, after = weights(base), weights(tmp_path / "out")
+    before, after = (Wav2Vec2ForCTC.from_pretrained(folder).state_dict() for folder in (base, tmp_path / "out"))
     adapter = load_file(tmp_path / "out/adapter.tur.safetensors")
     assert {name for name in before if not torch.equal(before[name], after[name])} == set(adapter)
     assert all("adapter_layer" in name or "lm_head" in name for name in adapter)

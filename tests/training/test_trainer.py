@@ -132,3 +132,13 @@ def test_contradictory_arguments_are_refused(tmp_path, options, message):
 def test_arguments_in_stock_trainers_position_are_explained(tmp_path):
     with pytest.raises(UsageError, match="GaudiConfig second"):
         GaudiTrainer(stock_model(), GaudiTrainingArguments(str(tmp_path), **QUIET))
+
+
+def test_one_runs_precision_and_compiler_do_not_reach_the_next(tmp_path):
+    def accelerator(**flags):
+        args = GaudiTrainingArguments(str(tmp_path), **QUIET | flags)
+        state = GaudiTrainer(stock_model(), args=args).accelerator.state
+        return state.mixed_precision, state.dynamo_plugin.backend.value
+
+    assert accelerator(bf16=True, torch_compile_backend="aot_eager") == ("bf16", "AOT_EAGER")
+    assert accelerator() == ("no", "NO")

@@ -13,7 +13,7 @@ from transformers import AutoModelForCTC, AutoProcessor, PrinterCallback, Traine
 
 from ...adapter import restore_transformers
 from ...checkpoints import Checkpoint
-from ...compat import drop_hub_kernels, precision_of
+from ...compat import accelerate_settings, drop_hub_kernels
 from ...data.audio import load, sample_count
 from ...data.batching import SpeechDataset
 from ...data.buckets import Bucket, BucketPlan, plan_buckets
@@ -115,7 +115,9 @@ class _Stock(_Training):
     def __init__(self, course: Course, padded: bool) -> None:
         super().__init__(course)
         self._padded, self._all = padded, 0
-        with precision_of(SimpleNamespace(bf16=True, fp16=False)):
+        with accelerate_settings(
+            SimpleNamespace(bf16=True, fp16=False, torch_compile_backend=None, torch_compile_mode=None)
+        ):
             args = TrainingArguments(
                 **self._arguments, **({"optim": "adamw_torch"} if course.setting.device == "hpu" else {})
             )
