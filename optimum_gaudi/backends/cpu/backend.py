@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..base import Activation, Backend
+from ..layers import has_long_filter
 from ..options import KernelOptions
-from . import onednn
+from . import long_conv, onednn
 from .attention import RecomputingAttention
 
 # Below this many rows, laying the weights out anew for one call costs more than the kernel gains.
 _ROWS_WORTH_A_REORDER = 64
+_SCORES_WORTH_A_THREAD = 1 << 16
 
 
 class CpuBackend(Backend):
-    frames_per_pass = 128
+    frames_per_pass = 128  # More would leave the cache, and be paged in anew each time.
 
     def has_native_bf16(self) -> bool:
         if platform.machine() in ("aarch64", "arm64"):
@@ -32,22 +35,24 @@ class CpuBackend(Backend):
         return onednn.keeping(kept)
 
     def linear(self, hidden: Tensor, layers: Sequence[Any], activation: Activation = None) -> Sequence[Tensor]:
-        dtype = onednn.dtype_for(hidden, layers, nn.Linear)
+        dtype = _dtype_for_matmul(hidden, layers)
         if dtype is None or not (onednn.is_keeping() or hidden.numel() >= _ROWS_WORTH_A_REORDER * hidden.shape[-1]):
             return super().linear(hidden, layers, activation)
         return [_rest(activation, output) for output in onednn.linear(hidden.to(dtype), layers, _is_gelu(activation))]
 
     def convolve(self, hidden: Tensor, layer: Any, activation: Activation = None) -> Tensor:
         dtype = onednn.dtype_for(hidden, [layer], nn.Conv1d)
-        if dtype is None:
+        if dtype is not None and not onednn.needs_gradient(hidden, [layer]):
+            return _rest(activation, onednn.conv1d(hidden.to(dtype), layer, _is_gelu(activation)))
+        if dtype is None or not has_long_filter(layer):
             return super().convolve(hidden, layer, activation)
-        return _rest(activation, onednn.conv1d(hidden.to(dtype), layer, _is_gelu(activation)))
+        return long_conv.conv1d(hidden.to(dtype), layer, activation)
 
     def bmm(self, left: Tensor, right: Tensor, activation: Activation = None) -> Tensor:
-        dtype = None if right.requires_grad else onednn.dtype_for(left, [], nn.Linear)
+        dtype = None if right.requires_grad else _dtype_for_matmul(left, [])
         if dtype is None or len(left) != 1 or not _is_gelu(activation):
             return super().bmm(left, right, activation)
-        return onednn.matmul_and_gelu(left.to(dtype), right[0].to(dtype))
+        return onednn.matmul(left.to(dtype), right[0].to(dtype), gelu=True)
 
     def attention(
         self,
@@ -60,23 +65,14 @@ class CpuBackend(Backend):
         causal: bool,
         options: KernelOptions,
     ) -> Tensor:
-        # torch's bf16 kernel does not reach the bf16 dot-product instructions, except with AMX. Its matmuls do.
-        suits = onednn.is_eager(query) and query.dtype == key.dtype == value.dtype == torch.bfloat16
-        suits = suits and not (dropout or causal or (mask is not None and (mask.requires_grad or mask.ndim != 4)))
-        if (
-            not suits
-            or query.shape[2] < _ROWS_WORTH_A_REORDER
-            or query.shape[1] != key.shape[1]
-            or not onednn.has(query.dtype)
-        ):
+        plain = not (dropout or causal or (mask is not None and (mask.requires_grad or mask.ndim != 4)))
+        if not (plain and onednn.is_eager(query) and _matmuls_beat_sdpa(query, key, value)):
             return super().attention(query, key, value, mask, dropout, scale, causal, options)
         return RecomputingAttention.apply(query, key, value, mask, query.shape[-1] ** -0.5 if scale is None else scale)
 
     def describe_hardware(self) -> str:
-        listing = Path("/proc/cpuinfo")
-        lines = listing.read_text().splitlines() if listing.is_file() else []
-        name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
-        return f"{name or platform.processor() or platform.machine()}, {torch.get_num_threads()} threads"
+        name = _processor().get("model name") or platform.processor() or platform.machine()
+        return f"{name}, {torch.get_num_threads()} threads"
 
     def peak_memory(self) -> int:
         status = Path("/proc/self/status")
@@ -85,6 +81,30 @@ class CpuBackend(Backend):
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+@cache
+def _processor() -> dict[str, str]:
+    listing = Path("/proc/cpuinfo")
+    lines = listing.read_text().partition("\n\n")[0].splitlines() if listing.is_file() else []
+    return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def _dtype_for_matmul(hidden: Tensor, layers: Sequence[Any]) -> torch.dtype | None:
+    dtype = onednn.dtype_for(hidden, layers, nn.Linear)
+    return dtype if dtype and onednn.beats_blas() and not onednn.needs_gradient(hidden, layers) else None
+
+
+def _matmuls_beat_sdpa(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """torch's kernel reaches the bf16 instructions only with AMX, and in fp32 it uses MKL, which is slow on AMD."""
+    if not (query.dtype == key.dtype == value.dtype and onednn.has(query.dtype)) or query.shape[1] != key.shape[1]:
+        return False
+    if query.dtype == torch.bfloat16:
+        return query.shape[2] >= _ROWS_WORTH_A_REORDER and not torch.cpu._is_amx_tile_supported()
+    # One head at a time, so it must be large enough to occupy every thread.
+    large = query.shape[2] * key.shape[2] >= _SCORES_WORTH_A_THREAD * torch.get_num_threads()
+    mkl_is_slow = onednn.beats_blas() and _processor().get("vendor_id") == "AuthenticAMD"
+    return large and mkl_is_slow and not torch.is_autocast_enabled("cpu")
 
 
 def _is_gelu(activation: Activation) -> bool:

@@ -12,7 +12,10 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ..layers import is_plain
 
 _KEPT: ContextVar[dict[Any, Any] | None] = ContextVar("kept", default=None)
 _OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_convolution_pointwise", "_reorder_convolution_weight")
@@ -30,6 +33,11 @@ def has(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
 
 
+def beats_blas() -> bool:
+    """Below AVX-512 its matmul is no faster than MKL's, and a GELU fused into it costs a third more."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def is_eager(tensor: Tensor) -> bool:
     """Whether nothing traces or intercepts its operators. A compiler or an exporter should see the plain ones."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
@@ -42,24 +50,22 @@ def is_eager(tensor: Tensor) -> bool:
 
 
 def dtype_for(hidden: Tensor, layers: Sequence[Any], kind: type[nn.Module]) -> torch.dtype | None:
-    """The dtype to compute in, or None unless `layers` are plain ones of `kind` and no gradient is wanted."""
-    if not is_eager(hidden) or hidden.numel() == 0:
-        return None
-    parameters = [parameter for layer in layers for parameter in layer.parameters()]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (hidden, *parameters)):
-        return None
-    # LoRA, hooks and quantised weights need the module to be called.
-    if not all(_is_plain(layer, kind) for layer in layers) or any(
-        type(each) is not nn.Parameter for each in parameters
-    ):
+    """The dtype to compute in, or None unless `layers` are plain ones of `kind`."""
+    if not is_eager(hidden) or hidden.numel() == 0 or not all(is_plain(layer, kind) for layer in layers):
         return None
     if torch.is_autocast_enabled("cpu") and hidden.dtype != torch.float64:
         dtype = torch.get_autocast_dtype("cpu")
-    elif all(parameter.dtype == hidden.dtype for parameter in parameters):
+    elif all(each.dtype == hidden.dtype for layer in layers for each in layer.parameters()):
         dtype = hidden.dtype
     else:
         return None
     return dtype if has(dtype) else None
+
+
+def needs_gradient(hidden: Tensor, layers: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and (
+        hidden.requires_grad or any(each.requires_grad for layer in layers for each in layer.parameters())
+    )
 
 
 @contextmanager
@@ -96,10 +102,15 @@ def linear(hidden: Tensor, layers: Sequence[Any], gelu: bool) -> Sequence[Tensor
 
 def conv1d(hidden: Tensor, layer: Any, gelu: bool) -> Tensor:
     """`[B, C, T]` in and out, both channels-last in memory."""
-    if hidden.dtype == torch.float32 and (layer.groups, layer.padding, layer.dilation) == (1, (0,), (1,)):
-        return _conv1d_as_linear(hidden, layer, gelu)
-    image = hidden.transpose(1, 2).contiguous()[:, None].permute(0, 3, 1, 2)
-    geometry = ([0, *layer.padding], [1, *layer.stride], [1, *layer.dilation], layer.groups)
+    is_matmul = (layer.groups, layer.padding, layer.dilation) == (1, (0,), (1,))
+    if is_matmul and hidden.dtype == torch.float32:
+        windows = hidden.mT.unfold(1, layer.kernel_size[0], layer.stride[0]).mT.flatten(2)
+        return (_windows_by_onednn if beats_blas() else _windows_by_blas)(windows, layer, gelu).mT
+    frames = hidden.transpose(1, 2)
+    if any(layer.padding):  # The kernel is half as fast again where it need not pad.
+        frames = F.pad(frames, (0, 0, *layer.padding * 2))
+    image = frames.contiguous()[:, None].permute(0, 3, 1, 2)
+    geometry = ([0, 0], [1, *layer.stride], [1, *layer.dilation], layer.groups)
 
     def laid_out() -> tuple[Tensor, Tensor | None]:
         weight, bias = _cast(layer, hidden.dtype)  # Resolves a weight norm.
@@ -109,28 +120,36 @@ def conv1d(hidden: Tensor, layer: Any, gelu: bool) -> Tensor:
     return torch.ops.mkldnn._convolution_pointwise(image, *weights, *geometry, *(_GELU if gelu else _NOTHING))[:, :, 0]
 
 
-def _conv1d_as_linear(hidden: Tensor, layer: Any, gelu: bool) -> Tensor:
-    """In fp32 this is a quarter faster, although it copies the windows."""
-    windows = hidden.transpose(1, 2).unfold(1, layer.kernel_size[0], layer.stride[0]).transpose(2, 3).flatten(2)
+def _windows_by_blas(windows: Tensor, layer: Any, gelu: bool) -> Tensor:
+    """One stride of taps at a time: those do not overlap, so BLAS reads them in place."""
+    weight, bias = _kept([layer], windows.dtype, lambda: _as_matrix(layer, windows.dtype))
+    span = layer.stride[0] * layer.in_channels
+    output = windows.new_empty(*windows.shape[:2], len(weight))
+    for row, result in zip(windows, output, strict=True):
+        for index, (taps, filters) in enumerate(zip(row.split(span, 1), weight.split(span, 1), strict=True)):
+            result.addmm_(taps, filters.T, beta=min(index, 1))
+    output = output if bias is None else output.add_(bias)
+    return torch.ops.aten.gelu_(output) if gelu else output
+
+
+def _as_matrix(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    weight, bias = _cast(layer, dtype)
+    return weight.mT.flatten(1), bias
+
+
+def _windows_by_onednn(windows: Tensor, layer: Any, gelu: bool) -> Tensor:
+    """In fp32 this is a quarter faster than its convolution, although it copies the windows."""
 
     def laid_out() -> tuple[Tensor, Tensor | None]:
-        weight, bias = _cast(layer, hidden.dtype)
-        return torch.ops.mkldnn._reorder_linear_weight(weight.transpose(1, 2).flatten(1), _TYPICAL_ROWS), bias
+        weight, bias = _as_matrix(layer, windows.dtype)
+        return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias
 
-    weights = _kept([layer], hidden.dtype, laid_out)
-    return torch.ops.mkldnn._linear_pointwise(windows.contiguous(), *weights, *(_GELU if gelu else _NOTHING)).transpose(
-        1, 2
-    )
+    weights = _kept([layer], windows.dtype, laid_out)
+    return torch.ops.mkldnn._linear_pointwise(windows.contiguous(), *weights, *(_GELU if gelu else _NOTHING))
 
 
-def matmul_and_gelu(left: Tensor, right: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right.T.contiguous(), None, *_GELU)
-
-
-def _is_plain(layer: Any, kind: type[nn.Module]) -> bool:
-    hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-    hooked = hooked or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    return type(layer).forward is kind.forward and not hooked
+def matmul(left: Tensor, right: Tensor, gelu: bool = False) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T.contiguous(), None, *(_GELU if gelu else _NOTHING))
 
 
 def _cast(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

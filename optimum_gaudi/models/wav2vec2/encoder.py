@@ -16,7 +16,8 @@ class PositionalConvEmbedding(Ported):
     def forward(self, hidden_states: Tensor, lengths: Tensor | None = None) -> Tensor:
         """One convolution, so the zeros that its input has past each clip's end suffice."""
         convolved = backend_of(hidden_states).convolve(hidden_states.transpose(1, 2), self.conv, self.activation)
-        return self.padding(convolved).transpose(1, 2)
+        # Cut last, or the gradient comes back in the other layout.
+        return convolved.transpose(1, 2)[:, : hidden_states.shape[1]]
 
 
 class Encoder(Ported):

@@ -69,8 +69,9 @@ class FeatureEncoder(Ported):
 
         first, *rest = self.conv_layers
         if (frames := backend_of(hidden).frames_per_pass) and self._may_go_in_pieces(hidden):
+            is_wide = first.conv.weight.element_size() > 2 and not torch.is_autocast_enabled(hidden.device.type)
             with backend_of(hidden).keeping({}):
-                return self._in_pieces(hidden, lengths, frames)
+                return self._in_pieces(hidden, lengths, frames // 2 if is_wide else frames)
         if isinstance(first, GroupNormConvLayer):
             hidden = first(hidden, lengths)
         else:
