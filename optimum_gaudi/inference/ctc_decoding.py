@@ -32,13 +32,17 @@ class GreedyDecoder:
                 groups.append([])
             if id not in (blank, self._delimiter):
                 groups[-1].append(run)
+        text, groups = self.tokenizer.decode(ids), list(filter(None, groups))
+        spellings = text.split()
+        if len(spellings) != len(groups):  # Decoding each word is several times the work.
+            spellings = [self.tokenizer.decode([ids[run] for run in runs], group_tokens=False) for runs in groups]
         words = [
             Word(
-                self.tokenizer.decode([ids[run] for run in runs], group_tokens=False),
+                spelling,
                 round(float(starts[runs[0]]) * self.frame_seconds, 3),
                 round(min(float(ends[runs[-1]]) * self.frame_seconds, duration), 3),
                 round(float(peaks[runs].mean()), 3),
             )
-            for runs in filter(None, groups)
+            for spelling, runs in zip(spellings, groups, strict=True)
         ]
-        return Transcript(self.tokenizer.decode(ids), duration, tuple(word for word in words if word.word))
+        return Transcript(text, duration, tuple(word for word in words if word.word))
