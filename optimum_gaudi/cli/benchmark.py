@@ -62,15 +62,17 @@ def _as_text(report: dict[str, Any]) -> str:
     ]
     for phase in filter(report.__contains__, ("transcription", "training")):
         table = report[phase]
-        lines += ["", f"{phase.capitalize()}: {table['clips']} clips, {table['audio_seconds']:.0f} s of audio"]
-        lines.append(f"{'':<30}{'audio s/s':>10}{'range':>14}{'WER':>8}{'of peak':>9}{'memory':>10}{'warm-up':>9}")
+        precision = f" in {'bf16' if machine['native_bf16'] else 'fp32'}" * (phase == "training")
+        size = f"{table['clips']} clips, {table['audio_seconds']:.0f} s of audio"
+        lines += ["", f"{phase.capitalize()}{precision}: {size}"]
+        lines.append(f"{'':<32}{'audio s/s':>10}{'range':>18}{'WER':>8}{'of peak':>9}{'memory':>10}{'warm-up':>9}")
         for row in table["contenders"]:
             spread, wer = (
                 f"{min(row['rounds']):.1f}-{max(row['rounds']):.1f}",
                 "" if row["wer"] is None else f"{row['wer']:.1%}",
             )
             lines.append(
-                f"{row['name']:<30}{row['audio_seconds_per_second']:>10.2f}{spread:>14}{wer:>8}"
+                f"{row['name']:<32}{row['audio_seconds_per_second']:>10.2f}{spread:>18}{wer:>8}"
                 f"{row['share_of_matmul_peak']:>9.0%}{row['peak_memory_mb']:>7.0f} MB{row['warm_up_seconds']:>7.0f} s"
                 f"  {row['remark']}".rstrip()
             )

@@ -27,6 +27,7 @@ def test_every_contender_gets_the_same_clips_and_the_report_is_saved(
 ):
     monkeypatch.setattr(race, "matmul_peak", lambda *_: 1e9)
     monkeypatch.setattr(CpuBackend, "has_one_process", not processes)
+    monkeypatch.setattr(CpuBackend, "has_native_bf16", lambda _: True)
     monkeypatch.setattr(transcription, "find_spec", lambda _: None)
     command = [
         "benchmark",
@@ -47,3 +48,17 @@ def test_every_contender_gets_the_same_clips_and_the_report_is_saved(
     assert rows["optimum_gaudi fp32"]["wer"] == rows["stock fp32"]["wer"] > 0
     assert "Without OpenVINO bf16: it is not installed" in capsys.readouterr().out
     assert main([*command, "--json", str(tmp_path / "report.json")]) == 2
+
+
+@pytest.mark.parametrize("asked", [[], ["--contenders", "optimum_gaudi bf16"]])
+def test_emulated_bf16_runs_only_when_asked_for(checkpoint, corpus, capsys, monkeypatch, asked):
+    monkeypatch.setattr(race, "matmul_peak", lambda *_: 1e9)
+    monkeypatch.setattr(CpuBackend, "has_one_process", True)
+    monkeypatch.setattr(CpuBackend, "has_native_bf16", lambda _: False)
+    monkeypatch.setattr(transcription, "find_spec", lambda _: None)
+    sizes = ["--clips=1", "--rounds=1", "--only=transcription", "--device=cpu"]
+    assert main(["benchmark", str(corpus), f"--model={checkpoint}", *sizes, *asked, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    names = [row["name"] for row in report["transcription"]["contenders"]]
+    assert names == (["optimum_gaudi bf16"] if asked else ["optimum_gaudi fp32", "stock fp32"])
+    assert asked or "only emulates bf16" in report["absent"]["stock bf16"]

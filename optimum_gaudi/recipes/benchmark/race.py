@@ -30,6 +30,8 @@ from . import training, transcription
 from .setting import PADDED_SECONDS, RATE, Contender, Course, Setting, evenly_spaced
 from .work import forward_flops, matmul_peak, training_flops
 
+_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+_EMULATED = "this device only emulates bf16, which is slow; name it in --contenders to run it"
 _entered: dict[str, Contender] = {}
 
 
@@ -46,20 +48,24 @@ def benchmark(
     if not clips:
         raise UsageError(f"{data} has no clip of 0.1 to {PADDED_SECONDS} s. Choose another corpus.")
     setting = replace(setting, device=backend.device.type)
-    peaks = {"bf16": matmul_peak(backend, torch.bfloat16), "fp32": matmul_peak(backend, torch.float32)}
+    peaks = {name: matmul_peak(backend, dtype) for name, dtype in _DTYPES.items()}
+    precision = "bf16" if backend.has_native_bf16() else "fp32"
     report: dict[str, Any] = {
         "machine": {"device": backend.describe_hardware(), "native_bf16": backend.has_native_bf16()},
         "versions": {name: version(name) for name in ("torch", "transformers")},
         "setting": asdict(setting) | {"corpus": Path(data).name},
-        "matmul_gflops": {name: peak / 1e9 for name, peak in peaks.items()},
         "absent": {},
     }
 
     def chosen(contenders: Mapping[str, Any]) -> dict[str, Any]:
         wanted = [name for name in contenders if not names or any(part.lower() in name.lower() for part in names)]
+        wanted = [name for name in wanted if "CUDA" not in name or setting.device == "cuda"]
         report["absent"] |= {name: why for name in wanted if (why := transcription.why_absent(name, setting.device))}
+        if precision != "bf16" and not names:
+            report["absent"] = {name: _EMULATED for name in wanted if "bf16" in name} | report["absent"]
         return {name: contenders[name] for name in wanted if name not in report["absent"]}
 
+    raced: dict[str, tuple[dict[str, Any], Sequence[Utterance], float]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         if only != "training":
             sample = evenly_spaced(sorted(clips, key=lambda clip: clip.duration), setting.clips)
@@ -68,15 +74,16 @@ def benchmark(
                 report["versions"] |= {module: version(module) for module in runtimes}
                 transcription.export_onnx(course)
             flops = sum(sum(forward_flops(config, sample_count(clip, RATE))) for clip in sample)
-            report["transcription"] = _table(_race(contenders, course, report["absent"]), sample, flops, peaks)
+            raced["transcription"] = _race(contenders, course, report["absent"]), sample, flops
         if only != "transcription":
             course = Course(setting, clips, Path(scratch))
             sample = training.trained_clips(course)
             flops = sum(training_flops(config, sample_count(clip, RATE)) for clip in sample)
-            report["training"] = _table(
-                _race(chosen(training.CONTENDERS), course, report["absent"]), sample, flops, peaks
-            )
-    return report
+            raced["training"] = _race(chosen(training.CONTENDERS), course, report["absent"]), sample, flops
+    # Again, as a shared machine may have been busy the first time.
+    peaks = {name: max(peaks[name], matmul_peak(backend, dtype)) for name, dtype in _DTYPES.items()}
+    report["matmul_gflops"] = {name: peak / 1e9 for name, peak in peaks.items()}
+    return report | {phase: _table(*outcome, peaks, precision) for phase, outcome in raced.items()}
 
 
 def _race(
@@ -133,8 +140,9 @@ def _run(name: str, device: str) -> tuple[float, list[str] | None, int]:
 
 
 def _table(
-    results: Mapping[str, Any], clips: Sequence[Utterance], flops: float, peaks: Mapping[str, float]
+    results: Mapping[str, Any], clips: Sequence[Utterance], flops: float, peaks: Mapping[str, float], precision: str
 ) -> dict[str, Any]:
+    """`precision` is that of the contenders whose name gives none."""
     audio, rows = sum(clip.duration for clip in clips), []
     for name, result in results.items():
         speeds, texts = [audio / seconds for seconds in result["seconds"]], result["texts"]
@@ -148,7 +156,7 @@ def _table(
                 "share_of_matmul_peak": statistics.median(speeds)
                 * flops
                 / audio
-                / peaks["fp32" if "fp32" in name else "bf16"],
+                / peaks[next((word for word in peaks if word in name), precision)],
                 **{key: result[key] for key in ("load_seconds", "warm_up_seconds", "remark")},
             }
         )

@@ -29,6 +29,7 @@ def training_flops(config: Any, samples: int) -> int:
 def matmul_peak(backend: Backend, dtype: torch.dtype) -> float:
     """The best FLOP/s of a large square linear layer, by the backend's fastest kernel."""
     size = 2048 if backend.device.type == "cpu" else 8192
+    size //= 8 if dtype == torch.bfloat16 and not backend.has_native_bf16() else 1  # Emulation can take minutes.
     layer = torch.nn.Linear(size, size, device=backend.device, dtype=dtype)
     rows, best = torch.randn(size, size, device=backend.device, dtype=dtype), float("inf")
     with torch.no_grad(), backend.keeping({}):
