@@ -35,10 +35,14 @@ class Execution:
         """Graphs in a card's lazy mode, the compiler in its eager mode, and plain calls elsewhere."""
         return cls(backend.lazy and training, backend.lazy, compiled=backend.needs_static_shapes and not backend.lazy)
 
-    def describe(self) -> str:
+    def is_static_on(self, backend: Backend) -> bool:
+        """Whether batches should come in a few shapes."""
+        return backend.needs_static_shapes or self.training_graphs or self.inference_graphs
+
+    def describe(self, backend: Backend) -> str:
         phases = ["training"] * self.training_graphs + ["inference"] * self.inference_graphs
         if phases:
-            return f"HPU graphs for {' and '.join(phases)}"
+            return f"{backend.device.type.upper()} graphs for {' and '.join(phases)}"
         return "torch.compile" if self.compiled else "no graphs"
 
 
@@ -80,6 +84,7 @@ class StaticRunner:
     def __init__(self, model: Any, execution: Execution) -> None:
         self.model, self.execution = model, execution
         self.backend = backend_of(next(model.parameters()))
+        self.is_static = execution.is_static_on(self.backend)
         self._plain = self._new_forward()
         self._ungraphed = self.backend.compiled(self._new_forward()) if execution.compiled else self._plain
         self._training = _Phase("training", execution.training_graphs)
@@ -89,7 +94,7 @@ class StaticRunner:
         """The model's output, in at least fp32 under autocast, for inputs that are on its device."""
         # Order and every Python value are part of a graph's key, so only what the model reads goes in.
         inputs = {name: inputs[name] for name in self.model.input_names if inputs.get(name) is not None}
-        late_loss = "labels" in inputs and not self.model.loss_is_static()
+        late_loss = "labels" in inputs and self.is_static and not self.model.loss_is_static()
         outputs = self._run({name: value for name, value in inputs.items() if not (late_loss and name == "labels")})
         if self.execution.bf16_autocast:
             outputs = tree_map_only(Tensor, Tensor.float, outputs)
@@ -130,12 +135,12 @@ class StaticRunner:
             attention = backend.describe_attention(model.kernel_options)
             if "Fused" in attention and any(getattr(module, "learns_its_mask", False) for module in model.modules()):
                 attention += ", but torch SDPA wherever the position bias needs a gradient"
-        line = f"Running on {backend.name} in {precision}, {self.execution.describe()}; attention: {attention}"
+        line = f"Running on {backend.name} in {precision}, {self.execution.describe(backend)}; attention: {attention}"
         return f"{line}; {loss}" if with_loss and (loss := model.describe_loss(backend)) else line
 
     def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
         # A graph fixes both dropout and autograd as they were at capture, so a mixed state gets none.
-        if not self.backend.needs_static_shapes or self.model.training != torch.is_grad_enabled():
+        if not self.is_static or self.model.training != torch.is_grad_enabled():
             return self._plain(inputs)
         phase = self._training if self.model.training else self._inference
         forward = self._graphs_for(phase) if phase.graphed else self._ungraphed
@@ -146,7 +151,7 @@ class StaticRunner:
     def _graphs_for(self, phase: _Phase) -> Callable[..., Any]:
         """The phase's graphs. They hold the parameters' buffers and know which get a gradient: a change voids them."""
         training = phase is self._training
-        parameters = [(id(p), p.dtype, training and p.requires_grad) for p in self.model.parameters()]
+        parameters = [(self.backend.identity(p), training and p.requires_grad) for p in self.model.parameters()]
         if phase.forward is not None and parameters != phase.parameters:
             logger.info("The parameters, or which of them train, changed: capturing %s graphs anew.", phase.name)
             phase.forward, phase.shapes, phase.warmed_up = None, set(), False

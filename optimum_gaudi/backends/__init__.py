@@ -3,8 +3,9 @@
 import torch
 
 from ..errors import UsageError
-from .base import Backend, CudaBackend
+from .base import Backend
 from .cpu import CpuBackend
+from .cuda import CudaBackend
 from .hpu import HpuBackend, card_is_present
 from .options import KernelOptions
 

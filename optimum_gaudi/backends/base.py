@@ -19,14 +19,14 @@ class Backend:
     """Kernels and execution that any device has."""
 
     lazy = False
-    """Whether operations queue up until `mark_step`. Only then can graphs be captured."""
+    """Whether operations queue up until `mark_step`. Only then can a card capture graphs."""
     needs_static_shapes = False
     """Whether each new shape costs a compilation."""
     compile_backend = "inductor"
     batch_seconds = 8.0
     """Padded audio that one inference batch should hold. Beyond it a CPU only loses cache."""
     frames_per_pass: int | None = None
-    """If set, a feature encoder that needs no gradient makes so many frames at a time, to stay in the cache."""
+    """If set, a feature encoder that needs no gradient makes so many frames at a time, or half in fp32."""
     has_fused_attention = False
     """Whether `attention` is a kernel that "sdpa" asks to avoid, and not just the best way to that result."""
     has_one_process = False
@@ -128,6 +128,10 @@ class Backend:
     def synchronize(self) -> None:
         """Wait until the device has finished its work."""
 
+    def identity(self, parameter: Tensor) -> tuple[Any, ...]:
+        """While this stays the same, a graph that reads `parameter` stays valid."""
+        return id(parameter), parameter.dtype
+
     def compiled(self, module: nn.Module) -> Callable[..., Any]:
         """`module`, compiled once per shape."""
         compiled = torch.compile(module, backend=self.compile_backend, dynamic=False)
@@ -141,11 +145,11 @@ class Backend:
         return run
 
     def training_graphs(self, module: nn.Module, max_graphs: int) -> Callable[..., Any]:
-        """`module`, with forward and backward captured once per shape. Lazy backends only."""
+        """`module`, with forward and backward captured once per shape. In a card's lazy mode, and on CUDA."""
         raise NotImplementedError(f"{self.name} captures no graphs")
 
     def inference_graphs(self, module: nn.Module, max_graphs: int, free_intermediates: bool) -> Callable[..., Any]:
-        """`module`, with forward captured once per shape. Lazy backends only."""
+        """`module`, with forward captured once per shape. In a card's lazy mode, and on CUDA."""
         raise NotImplementedError(f"{self.name} captures no graphs")
 
     # Observation
@@ -181,25 +185,3 @@ class Backend:
             record_shapes=record_shapes,
             with_stack=with_stack,
         )
-
-
-class CudaBackend(Backend):
-    batch_seconds = 320.0
-
-    def has_native_bf16(self) -> bool:
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-
-    def describe_hardware(self) -> str:
-        return torch.cuda.get_device_name()
-
-    def peak_memory(self) -> int:
-        return torch.cuda.max_memory_allocated()
-
-    def synchronize(self) -> None:
-        torch.cuda.synchronize()
-
-    def random_state(self) -> Tensor:
-        return torch.cuda.get_rng_state()
-
-    def set_random_state(self, state: Tensor) -> None:
-        torch.cuda.set_rng_state(state)

@@ -28,6 +28,7 @@ training:
 device:
   --device auto|hpu|cuda|cpu      default: the best one present
   --hpu_mode lazy|eager           lazy replays HPU graphs; eager uses torch.compile
+  --cuda_graphs                   on a GPU, replay CUDA graphs
   --recipe_cache_dir DIR          keep the card's compiled recipes between runs
 """
 _MODEL = """

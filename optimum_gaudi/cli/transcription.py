@@ -56,6 +56,7 @@ def _add_model_flags(parser: Parser) -> None:
     )
     parser.flag("batch_size", type=int, metavar="N", help="clips per batch; default: what suits the device")
     parser.flag("no_graphs", action="store_true", help="on a card, use neither HPU graphs nor torch.compile")
+    parser.flag("cuda_graphs", action="store_true", help="on a GPU, pad to a few shapes and replay CUDA graphs")
     parser.flag("window_seconds", type=float, metavar="S", help="hear longer clips in windows of this length")
     parser.flag("language", help="the adapter of an MMS checkpoint, or for Whisper the language; default: detected")
     parser.flag("task", choices=["transcribe", "translate"], help="Whisper: translate writes English")
@@ -75,6 +76,7 @@ def _loader(options: argparse.Namespace) -> Callable[[], Any]:
         dtype=options.dtype,
         batch_size=options.batch_size,
         graphs=not options.no_graphs,
+        cuda_graphs=options.cuda_graphs,
         window_seconds=options.window_seconds,
         language=options.language,
         task=options.task,

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from .audio import Clip, Waveform, load, normalize, sample_count
 from .buckets import BucketPlan, Shape, plan_buckets
 from .decoders import AudioError
+from .threads import prefetched, side_by_side
 
 FILLER = -1
 """The clip index of a row that only completes a batch."""
@@ -103,6 +104,9 @@ class SpeechDataset(Dataset[Row]):
         labels = None if self.labels is None else self.labels[slot.clip]
         return Row(slot, normalize(waveform) if self.do_normalize else waveform, labels)
 
+    def __getitems__(self, slots: Sequence[Slot]) -> list[Row]:
+        return side_by_side(self.__getitem__, slots)
+
     def collate(self, rows: Sequence[Row]) -> dict[str, Any]:
         """Model inputs padded to the rows' shape, under "clips" each row's index, and any "problems" by index."""
         shape = rows[0].slot.shape
@@ -131,10 +135,15 @@ class SpeechDataset(Dataset[Row]):
 
 
 class BucketLoader(DataLoader[Row]):
-    def __init__(self, dataset: SpeechDataset, sampler: BucketSampler, **options: Any) -> None:
+    def __init__(self, dataset: SpeechDataset, sampler: BucketSampler, ahead: bool = False, **options: Any) -> None:
+        """With `ahead` and no workers, a thread loads each batch during the step before it."""
         # A generator of its own, or starting an epoch would advance the one that drives dropout.
         super().__init__(
             dataset, batch_sampler=sampler, collate_fn=dataset.collate, generator=torch.Generator(), **options
         )
         self.speech, self.plan = dataset, sampler.plan
-        self.set_epoch = sampler.set_epoch
+        self.set_epoch, self._ahead = sampler.set_epoch, ahead
+
+    def __iter__(self) -> Any:
+        batches = super().__iter__()
+        return prefetched(batches) if self._ahead and not self.num_workers else batches

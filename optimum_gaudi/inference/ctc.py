@@ -13,12 +13,13 @@ from ..backends.memory import explained_if_out_of_memory
 from ..data.audio import Clip, normalize, sample_count
 from ..data.batching import FILLER, Row, Slot, SpeechDataset
 from ..data.buckets import Shape, plan_buckets, round_up_to_ladder
+from ..data.threads import prefetched
 from ..errors import UsageError
 from ..log import logger
 from ..runner import Execution, StaticRunner
 from ..warm_up import warm_up
 from .ctc_decoding import GreedyDecoder
-from .engine import Engine, prefetched
+from .engine import Engine
 from .transcript import Transcript
 from .windows import Frames, Window, slide, stitch
 
@@ -36,11 +37,11 @@ class CTCEngine(Engine):
         feature_extractor: Any,
         tokenizer: Any,
         batch_size: int | None,
-        graphs: bool,
+        execution: Execution,
         window_seconds: float | None,
     ) -> None:
         rate = feature_extractor.sampling_rate
-        super().__init__(select_backend(model.device.type), rate, batch_size)
+        super().__init__(select_backend(model.device.type), execution, rate, batch_size)
         if window_seconds is not None and not 1 <= window_seconds <= 600:
             raise UsageError(f"The window is {window_seconds} s. Choose from 1 to 600 seconds.")
         self._model, self._normalizes, self._stride = model, feature_extractor.do_normalize, model.samples_per_frame()
@@ -49,7 +50,7 @@ class CTCEngine(Engine):
         self.longest_row = self._window if window_seconds else ONE_PASS_SECONDS * rate
         self._decode = GreedyDecoder(tokenizer, self._stride / rate)
 
-        self._runner = StaticRunner(model, Execution.best_for(self.backend, training=False) if graphs else Execution())
+        self._runner = StaticRunner(model, execution)
         self._shapes: list[Shape] = []
         self._kept: dict[Any, Any] = {}
         self._warm_shapes: set[Shape] = set()
@@ -57,7 +58,7 @@ class CTCEngine(Engine):
 
     def _prepare(self, lengths: Sequence[int]) -> None:
         self._model.eval()
-        if not self.backend.needs_static_shapes:
+        if not self.is_static:
             return
         # Rows and widths come from fixed ladders, so that later calls meet the same shapes again.
         short = [round_up_to_ladder(length, self.sampling_rate) for length in lengths if length <= self.longest_row]
@@ -70,7 +71,7 @@ class CTCEngine(Engine):
         self._warm_shapes |= shapes
 
     def _shape_for(self, longest: int, clips: int) -> Shape:
-        if self.backend.needs_static_shapes:
+        if self.is_static:
             return next(shape for shape in self._shapes if shape.samples >= longest)
         return Shape(self._rows_for(longest, clips), longest)
 
@@ -119,7 +120,7 @@ class CTCEngine(Engine):
         """The likeliest token of each frame `[B, T]` and its probability, on the host."""
         with explained_if_out_of_memory("Lower --batch_size or --window_seconds."), self.backend.keeping(self._kept):
             names = ["input_values", "attention_mask"]
-            if not self.backend.needs_static_shapes and batch["attention_mask"].all():
+            if not self.is_static and batch["attention_mask"].all():
                 names.pop()
             inputs = {name: batch[name].to(self._model.device) for name in names}
             logits = self._runner(**inputs).logits

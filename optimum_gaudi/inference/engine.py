@@ -2,9 +2,8 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,9 +13,9 @@ from ..data.audio import Clip, sample_count
 from ..data.batching import FILLER, Slot, SpeechDataset
 from ..data.buckets import Shape
 from ..data.decoders import AudioError
+from ..data.threads import prefetched
+from ..runner import Execution
 from .transcript import Transcript
-
-Item = TypeVar("Item")
 
 STATIC_ROWS = 8
 _DYNAMIC_ROWS = 64
@@ -46,8 +45,9 @@ class Engine:
     longest_row: int
     """In samples."""
 
-    def __init__(self, backend: Backend, sampling_rate: int, batch_size: int | None) -> None:
+    def __init__(self, backend: Backend, execution: Execution, sampling_rate: int, batch_size: int | None) -> None:
         self.backend, self.sampling_rate, self.batch_size = backend, sampling_rate, batch_size
+        self.is_static = execution.is_static_on(backend)
         self.usage = Usage()
 
     def transcribe(self, clips: Sequence[Clip]) -> Iterator[Transcript | AudioError]:
@@ -84,13 +84,13 @@ class Engine:
 
     def _rows_for(self, width: int, clips: int) -> int:
         """Where a new shape is free, a batch has no filler."""
-        if self.backend.needs_static_shapes:
+        if self.is_static:
             return min(self.batch_size or STATIC_ROWS, 1 << max(clips - 1, 0).bit_length())
         fitting = int(self.backend.batch_seconds * self.sampling_rate) // max(width, 1)
         return min(self.batch_size or max(min(fitting, _DYNAMIC_ROWS), 1), clips)
 
     def _groups(self, lengths: Sequence[int]) -> Iterator[range]:
-        rows = self.batch_size or (STATIC_ROWS if self.backend.needs_static_shapes else None)
+        rows = self.batch_size or (STATIC_ROWS if self.is_static else None)
         first, batches = 0, 0.0
         for index, length in enumerate(lengths):
             batches += 1 / (rows or self._rows_for(length, _DYNAMIC_ROWS))
@@ -106,7 +106,9 @@ class Engine:
             while order:
                 shape = self._shape_for(dataset.lengths[order[0]], len(order))
                 members, order = order[: shape.rows], order[shape.rows :]
-                rows = [dataset[Slot(clip, shape)] for clip in members + [FILLER] * (shape.rows - len(members))]
+                rows = dataset.__getitems__(
+                    [Slot(clip, shape) for clip in members + [FILLER] * (shape.rows - len(members))]
+                )
                 yield shape, [len(row.waveform) for row in rows], dataset.collate(rows)
 
         results: dict[int, Transcript | AudioError | None] = {}
@@ -115,12 +117,3 @@ class Engine:
             results.update(zip(batch["clips"].tolist(), self._transcribe_batch(batch, lengths), strict=True))
             results.update({clip: AudioError(problem) for clip, problem in batch.get("problems", {}).items()})
         return [results[index] for index in range(len(clips))]
-
-
-def prefetched(items: Iterator[Item]) -> Iterator[Item]:
-    """`items`, each made in a thread while the one before it is in use."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
-            yield item

@@ -10,6 +10,7 @@ from transformers import AutoModelForCTC, AutoModelForSpeechSeq2Seq
 
 from ..adapter import ensure_adapted
 from ..backends import select_backend
+from ..backends.cuda import check_graphs_on
 from ..checkpoints import Checkpoint
 from ..data.audio import ArrayClip, Clip
 from ..data.corpus import Corpus, ReadOptions
@@ -17,6 +18,7 @@ from ..data.decoders import AudioError
 from ..data.utterance import Utterance
 from ..errors import UsageError, some_of
 from ..models.port import static_head
+from ..runner import Execution
 from .ctc import CTCEngine
 from .engine import Engine
 from .transcript import Transcript
@@ -34,6 +36,7 @@ class Transcriber:
         *,
         batch_size: int | None = None,
         graphs: bool = True,
+        cuda_graphs: bool = False,
         window_seconds: float | None = None,
         language: str | None = None,
         task: str | None = None,
@@ -45,7 +48,7 @@ class Transcriber:
         ensure_adapted(model)
         self.model, self.feature_extractor, self.tokenizer = model, feature_extractor, tokenizer
         head = static_head(model)
-        parts = (head, feature_extractor, tokenizer, batch_size, graphs)
+        parts = (head, feature_extractor, tokenizer, batch_size, _execution(model.device, graphs, cuda_graphs))
         self._engine: Engine
         if hasattr(head, "lm_head"):
             if task is not None or language not in (None, getattr(tokenizer, "target_lang", None)):
@@ -67,6 +70,7 @@ class Transcriber:
         dtype: str | torch.dtype = "auto",
         batch_size: int | None = None,
         graphs: bool = True,
+        cuda_graphs: bool = False,
         window_seconds: float | None = None,
         language: str | None = None,
         task: str | None = None,
@@ -79,9 +83,10 @@ class Transcriber:
 
         `device` is "auto", "hpu", "cuda" or "cpu". `dtype` is "float32", "bfloat16" or "auto", which is
         bf16 where the hardware has it natively. By default the batch size suits the device. With
-        `graphs=False` a card neither captures graphs nor compiles. Clips longer than `window_seconds` are
-        heard in windows of that length; by default those over 40 s are, in windows of 8 s. `language`
-        picks an MMS adapter, or spares Whisper its detection. `task` and segment `timestamps` are Whisper's.
+        `graphs=False` a card neither captures graphs nor compiles; with `cuda_graphs` a GPU captures them.
+        Clips longer than `window_seconds` are heard in windows of that length; by default those over 40 s are, in
+        windows of 8 s. `language` picks an MMS adapter, or spares Whisper its detection. `task` and segment
+        `timestamps` are Whisper's.
         """
         kind = str(device).partition(":")[0]
         backend = select_backend(kind)
@@ -109,6 +114,7 @@ class Transcriber:
             tokenizer,
             batch_size=batch_size,
             graphs=graphs,
+            cuda_graphs=cuda_graphs,
             window_seconds=window_seconds,
             language=language,
             task=task,
@@ -151,3 +157,12 @@ class Transcriber:
             item, sampling_rate = item["array"], item.get("sampling_rate", sampling_rate)
         rate = self.feature_extractor.sampling_rate if sampling_rate is None else sampling_rate
         return ArrayClip.from_array(f"Clip {index}", item, rate, channel)
+
+
+def _execution(device: torch.device, graphs: bool, cuda_graphs: bool) -> Execution:
+    if not cuda_graphs:
+        return Execution.best_for(select_backend(device.type), training=False) if graphs else Execution()
+    if not graphs:
+        raise UsageError("--cuda_graphs and --no_graphs contradict each other. Drop one of them.")
+    check_graphs_on(device)
+    return Execution(inference_graphs=True)

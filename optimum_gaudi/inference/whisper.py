@@ -26,27 +26,29 @@ class WhisperEngine(Engine):
         feature_extractor: Any,
         tokenizer: Any,
         batch_size: int | None,
-        graphs: bool,
+        execution: Execution,
         language: str | None,
         task: str | None,
         timestamps: bool,
     ) -> None:
         # Each decoder step reads all its weights once for the whole batch, so even a CPU gains from rows.
-        super().__init__(select_backend(model.device.type), feature_extractor.sampling_rate, batch_size or STATIC_ROWS)
+        super().__init__(
+            select_backend(model.device.type), execution, feature_extractor.sampling_rate, batch_size or STATIC_ROWS
+        )
         self._model, self._extractor, self._tokenizer = model, feature_extractor, tokenizer
-        self._language, self._task, self._timestamps, self._graphs = language, task, timestamps, graphs
+        self._language, self._task, self._timestamps = language, task, timestamps
+        self._graphs = execution.inference_graphs or execution.compiled
         self.longest_row = feature_extractor.n_samples
         self._tick = self.longest_row // model.config.max_source_positions
         self._prompt(timestamps)  # Refuses an unknown language now.
         self._rows, self._warm_rows = 1, set[int]()
-        execution = Execution.best_for(self.backend, training=False) if graphs else Execution()
         logger.info(StaticRunner(model, execution).describe(with_loss=False))
 
     def _prepare(self, lengths: Sequence[int]) -> None:
         self._model.eval()
         self._model.greedy.graphs = self._graphs
         self._rows = self._rows_for(0, max(sum(length <= self.longest_row for length in lengths), 1))
-        if self.backend.needs_static_shapes:
+        if self.is_static:
             self._rows = min((rows for rows in self._warm_rows if rows >= self._rows), default=self._rows)
             for _ in range(2 * (self._rows not in self._warm_rows)):
                 filler = self._dataset([]).filler_batch(Shape(self._rows, self.longest_row))
@@ -54,7 +56,7 @@ class WhisperEngine(Engine):
             self._warm_rows.add(self._rows)
 
     def _shape_for(self, longest: int, clips: int) -> Shape:
-        return Shape(self._rows if self.backend.needs_static_shapes else min(self._rows, clips), self.longest_row)
+        return Shape(self._rows if self.is_static else min(self._rows, clips), self.longest_row)
 
     def _dataset(self, clips: Sequence[Clip]) -> MelDataset:
         return MelDataset(clips, self.sampling_rate, False, extractor=self._extractor)

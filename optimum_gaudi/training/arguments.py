@@ -8,6 +8,7 @@ import torch
 
 from ..adapter import adapt_transformers_to_gaudi, transformers_is_adapted
 from ..backends import Backend, select_backend
+from ..backends.cuda import check_graphs_on
 from ..backends.options import environment_switch
 from ..compat import CHECKPOINTING_MAY_BE_REENTRANT, STOCK_ARGUMENT_DEFAULTS, accelerate_settings
 from ..errors import UsageError
@@ -61,6 +62,8 @@ class GaudiTrainingArguments(LegacyArguments):
     profiling_record_shapes: bool = option(True, "Record the operators' input shapes in traces.")
     profiling_with_stack: bool = option(False, "Record source locations in traces.")
 
+    cuda_graphs: bool = option(False, "On a GPU, replay CUDA graphs in training and evaluation.")
+
     # Stock fields with another default.
     optim: str | None = option(None, "The optimizer. Default: FusedAdamW on a card, else transformers' AdamW.")
     bf16: bool | None = switch("Train under bf16 autocast. Default: where the device has bf16 natively.")
@@ -99,6 +102,8 @@ class GaudiTrainingArguments(LegacyArguments):
         with accelerate_settings(self):
             super().__post_init__()
         check_sharding(self)
+        if self.cuda_graphs:
+            self._check_cuda_graphs()
 
     @property
     def device(self) -> torch.device:
@@ -165,7 +170,15 @@ class GaudiTrainingArguments(LegacyArguments):
                 "Start with PT_HPU_LAZY_MODE=0 (or --hpu_mode eager), or drop the flag."
             )
 
+    def _check_cuda_graphs(self) -> None:
+        check_graphs_on(self.device)
+        if self.n_gpu > 1:
+            raise UsageError("--cuda_graphs needs a process for each GPU. Use torchrun, or set CUDA_VISIBLE_DEVICES.")
+
     def _check_values(self) -> None:
+        for name in ("fp16", "fp16_full_eval", "torch_compile"):
+            if self.cuda_graphs and getattr(self, name):
+                raise UsageError(f"--cuda_graphs cannot be used with --{name}. Drop one of the two.")
         for name in (
             "max_graphs",
             "max_hpu_graphs",

@@ -106,6 +106,7 @@ class BucketedTrainer(GaudiTrainer):
         loader = BucketLoader(
             dataset,
             BucketSampler(plan, seed, args.process_index),
+            ahead=not args.use_cpu,
             num_workers=args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory,
             persistent_workers=args.dataloader_persistent_workers and seed is not None,
@@ -224,7 +225,8 @@ class BucketedTrainer(GaudiTrainer):
 
     def _runner_to_warm_up(self) -> Any:
         # DeepSpeed's backward also steps the optimizer, and FSDP's keeps state between calls.
-        return self._current_runner() if self._backend.needs_static_shapes and not self.args.is_sharded else None
+        is_static = self._backend.needs_static_shapes or self.args.cuda_graphs
+        return self._current_runner() if is_static and not self.args.is_sharded else None
 
 
 def _model_inputs(batch: dict[str, Any]) -> dict[str, Any]:

@@ -70,11 +70,12 @@ def choose_execution(
         checkpointed = "gradient checkpointing restores the random state from Python, which a replay does not run"
 
     left_to_transformers = args.torch_compile and (not_static or sharded)
+    cuda_graphs = decide("cuda_graphs", False, not_static or sharded or checkpointed)
     execution = Execution(
-        training_graphs=decide(
-            "use_hpu_graphs_for_training", best.training_graphs, not_static or sharded or checkpointed
-        ),
-        inference_graphs=decide("use_hpu_graphs_for_inference", best.inference_graphs, not_static or sharded),
+        training_graphs=cuda_graphs
+        or decide("use_hpu_graphs_for_training", best.training_graphs, not_static or sharded or checkpointed),
+        inference_graphs=cuda_graphs
+        or decide("use_hpu_graphs_for_inference", best.inference_graphs, not_static or sharded),
         compiled=best.compiled and not left_to_transformers and decide("torch_compile", True, not_static or sharded),
         bf16_autocast=bool(args.bf16),
         max_graphs=args.max_graphs or graph_budget,

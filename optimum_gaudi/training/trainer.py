@@ -201,7 +201,7 @@ class GaudiTrainer(GuardedTrainer):
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         runner = self._current_runner()
-        with runner.installed() if runner and self._backend.needs_static_shapes else nullcontext():
+        with runner.installed() if runner and runner.is_static else nullcontext():
             yield
         self._backend.mark_step()
 
@@ -227,7 +227,7 @@ class GaudiTrainer(GuardedTrainer):
                 "A batch has no attention_mask, so any padding in it counts as audio and changes the results. "
                 "Pass return_attention_mask=True where the collator pads."
             )
-        if not self._backend.needs_static_shapes or not self._pads_batches(inputs):
+        if not self._runner.is_static or not self._pads_batches(inputs):
             return inputs
         rows = self._train_batch_size if training else self.args.eval_batch_size
         if "input_features" in inputs:

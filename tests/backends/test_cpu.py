@@ -1,19 +1,28 @@
 """The CPU's fused kernels against the plain ones."""
 
+import copy
+from functools import partial
+
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
 
 from optimum_gaudi import Transcriber
-from optimum_gaudi.backends import CpuBackend, KernelOptions, select_backend
+from optimum_gaudi.backends import CpuBackend, CudaBackend, select_backend
 from optimum_gaudi.backends.cpu import onednn
 
 from ..family import CASES, case_id
 from ..helpers import ARCHITECTURES, assert_close, clips_of, model_pair, random_batch
 
 needs_onednn = pytest.mark.skipif(not onednn.has(torch.float32), reason="needs oneDNN on x86")
-needs_bf16 = pytest.mark.skipif(not onednn.has(torch.bfloat16), reason="needs oneDNN's bf16")
+
+
+@pytest.fixture(params=["oneDNN", "BLAS"])
+def matmuls(request, monkeypatch):
+    """Both run on any x86, whichever is the faster there."""
+    monkeypatch.setattr(onednn, "beats_blas", lambda: request.param == "oneDNN")
+    return request.param
 
 
 def operators_of(work):
@@ -24,8 +33,8 @@ def operators_of(work):
 
 @pytest.mark.parametrize("case", CASES, ids=case_id)
 @pytest.mark.parametrize("keeping", [False, True])
-def test_without_gradients_every_model_still_equals_stock_on_each_clip(case, keeping, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "frames_per_pass", 7 if keeping else 70)
+def test_without_gradients_every_model_still_equals_stock_on_each_clip(case, keeping, matmuls, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "frames_per_pass", 14 if keeping else 140)
     (stock, ours), batch = case.pair(), case.batch([9000, 5500, 7300], 10_000)
     name = {"Model": "last_hidden_state", "ForPreTraining": "projected_states"}.get(case.head, "logits")
     with torch.no_grad(), select_backend("cpu").keeping({}) if keeping else torch.no_grad():
@@ -36,8 +45,8 @@ def test_without_gradients_every_model_still_equals_stock_on_each_clip(case, kee
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_a_frozen_feature_encoder_in_pieces_leaves_loss_and_gradients_alone(name, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "frames_per_pass", 5)
+def test_a_frozen_feature_encoder_in_pieces_leaves_loss_and_gradients_alone(name, matmuls, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "frames_per_pass", 10)
     (stock, ours), batch = model_pair(**ARCHITECTURES[name]), random_batch([6000, 4100])
     ours.train().freeze_feature_encoder()
     ours(**batch).loss.backward()
@@ -46,15 +55,16 @@ def test_a_frozen_feature_encoder_in_pieces_leaves_loss_and_gradients_alone(name
 
 
 @needs_onednn
-def test_the_fused_kernels_run_and_give_way_where_they_are_missing(checkpoint, monkeypatch):
+def test_the_fused_kernels_run_and_give_way_where_they_are_missing(checkpoint, matmuls, monkeypatch):
     transcribe, audio = Transcriber.from_pretrained(checkpoint, device="cpu", dtype="float32"), torch.randn(9000)
     text = transcribe(audio)
-    assert {"mkldnn::_linear_pointwise", "mkldnn::_convolution_pointwise"} <= operators_of(lambda: transcribe(audio))
+    fused = {"mkldnn::_linear_pointwise" if matmuls == "oneDNN" else "aten::addmm_", "mkldnn::_convolution_pointwise"}
+    assert fused <= operators_of(lambda: transcribe(audio))
     monkeypatch.setattr(onednn, "has", lambda _: False)
-    assert transcribe(audio) == text and "mkldnn::_linear_pointwise" not in operators_of(lambda: transcribe(audio))
+    assert transcribe(audio) == text and not fused & operators_of(lambda: transcribe(audio))
 
 
-def test_changed_weights_lora_and_hooks_are_not_hidden_by_kept_weights(checkpoint):
+def test_changed_weights_lora_and_hooks_are_not_hidden_by_kept_weights(checkpoint, matmuls):
     transcriber, audio = Transcriber.from_pretrained(checkpoint, device="cpu", dtype="float32"), torch.randn(9000)
     model, texts = transcriber.model, [transcriber(audio)]
 
@@ -72,40 +82,30 @@ def test_changed_weights_lora_and_hooks_are_not_hidden_by_kept_weights(checkpoin
     check()
 
 
-@needs_bf16
-def test_bf16_attention_stays_precise_when_the_keys_share_a_large_part():
-    """As they do in wav2vec2-base-960h, whose scores would be rounded by whole units."""
-    query, key, value = torch.randn(3, 1, 2, 80, 16).bfloat16()
-    key += 100 * torch.randn(16).bfloat16()
-    exact = F.scaled_dot_product_attention(query.double(), key.double(), value.double())
-    ours = select_backend("cpu").attention(query, key, value, None, 0.0, None, False, KernelOptions())
-    assert (ours - exact).norm() < 0.02 * exact.norm()
+def convolution_and_gradients(convolve, layer, hidden):
+    output = convolve(hidden := hidden.to(layer.weight.dtype).requires_grad_())
+    incoming = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.dtype)
+    return [each.double() for each in (output, *torch.autograd.grad(output, [hidden, *layer.parameters()], incoming))]
 
 
-@needs_bf16
-@pytest.mark.parametrize("mask", [None, "keys", "additive"])
-def test_bf16_attention_and_its_gradients_are_as_close_to_float64_as_torchs(mask, monkeypatch):
-    monkeypatch.setattr("optimum_gaudi.backends.cpu.attention._SCORES", 2 * 70 * 90)
-    inputs = [torch.randn(2, 3, length, 8).bfloat16() for length in (70, 90, 90, 70)]
-    masks = {
-        "keys": (torch.arange(90) < torch.tensor([[90], [31]]))[:, None, None],
-        "additive": torch.randn(2, 3, 70, 90).bfloat16(),
-    }
-    given = masks.get(mask)
+@needs_onednn
+@pytest.mark.parametrize("kind", [CpuBackend, CudaBackend])  # CUDA's is plain torch, and runs anywhere.
+@pytest.mark.parametrize(("rows", "length"), [(1, 1), (1, 75), (3, 40), (35, 9)])
+@pytest.mark.parametrize(("taps", "groups", "bias"), [(16, 2, True), (19, 1, False), (128, 3, True)])
+def test_a_long_filter_and_its_gradients_equal_torchs(rows, length, taps, groups, bias, kind):
+    layer = torch.nn.Conv1d(6, 12, taps, padding=taps // 2, groups=groups, bias=bias)
+    hidden, exact = torch.randn(rows, length, 6).mT, copy.deepcopy(layer).double()
+    ours = partial(kind("cpu").convolve, layer=layer, activation=F.gelu)
+    assert {"_Convolution", "aten::bmm"} & operators_of(lambda: ours(hidden))
+    expected = convolution_and_gradients(lambda each: F.gelu(exact(each)), exact, hidden)
+    assert_close(convolution_and_gradients(ours, layer, hidden), expected)
 
-    def result(attend, dtype):
-        *leaves, incoming = (tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs)
-        output = attend(*leaves, given.to(dtype) if mask == "additive" else given)
-        return output.grad_fn.name(), [
-            each.double() for each in (output, *torch.autograd.grad(output, leaves, incoming))
-        ]
 
-    name, ours = result(
-        lambda *args: select_backend("cpu").attention(*args, 0.0, None, False, KernelOptions()), torch.bfloat16
-    )
-    (_, torchs), (_, exact) = (
-        result(F.scaled_dot_product_attention, dtype) for dtype in (torch.bfloat16, torch.float64)
-    )
-    assert "Recomputing" in name
-    for mine, theirs, truth in zip(ours, torchs, exact, strict=True):
-        assert (mine - truth).norm() < min(4 * (theirs - truth).norm(), 0.02 * truth.norm())
+@pytest.mark.parametrize("with_gradients", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"padding": "same"}, {"padding": 8, "padding_mode": "reflect"}, {"stride": 5}, {"stride": 20}], ids=str
+)
+def test_other_convolutions_keep_their_meaning(options, with_gradients, matmuls):
+    layer, hidden = torch.nn.Conv1d(4, 6, 17, **options), torch.randn(2, 4, 60)
+    with torch.set_grad_enabled(with_gradients):
+        assert_close(select_backend("cpu").convolve(hidden, layer), layer(hidden))

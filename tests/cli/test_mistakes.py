@@ -153,3 +153,14 @@ def test_a_blank_on_which_config_and_tokenizer_disagree(refused, command, tmp_pa
 )
 def test_values_that_cannot_work(refused, command, flags, fragment):
     refused(command("finetune", *flags), fragment)
+
+
+def test_cuda_graphs_are_refused_on_a_cpu(checkpoint, corpus, tmp_path, capsys):
+    transcribe = ["transcribe", str(corpus), f"--model={checkpoint}", "--device=cpu", "--cuda_graphs"]
+    for command, cause in (
+        (finetune_command(checkpoint, corpus, tmp_path, device="cpu", cuda_graphs=True), "needs a CUDA device"),
+        (transcribe, "needs a CUDA device"),
+        ([*transcribe, "--no_graphs"], "contradict"),
+    ):
+        assert main(command) == 2
+        assert cause in capsys.readouterr().err

@@ -77,7 +77,9 @@ class _Call(nn.Module):
 
 class GreedyDecoder:
     def __init__(self, model: Any) -> None:
-        self.model, self.graphs = model, True
+        self.model = model
+        self.graphs: bool | None = None
+        """Whether to capture or compile. By default, only where the device needs static shapes."""
         self.steps = self.reads = 0
         self._made_for: object = None
         self._kept: dict[Any, Any] = {}
@@ -112,7 +114,7 @@ class GreedyDecoder:
                 (features.to(self.model.device, self.model.dtype, copy=True, memory_format=torch.contiguous_format),)
             )
             for length in range(1, max_length):
-                if not backend.needs_static_shapes:
+                if not (backend.needs_static_shapes or self.graphs):
                     state.memory.width = length
                 all_ended = step(())
                 backend.mark_step()
@@ -132,16 +134,17 @@ class GreedyDecoder:
         model, kind = self.model, self.model.device.type
         backend = backend_of(model.proj_out.weight)
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        made_for = (autocast, self.graphs, model.device, [(id(p), p.dtype) for p in model.parameters()])
-        if made_for != self._made_for or (rows not in self._runs and not backend.needs_static_shapes):
+        graphs = backend.needs_static_shapes if self.graphs is None else self.graphs
+        made_for = (autocast, graphs, model.device, [backend.identity(p) for p in model.parameters()])
+        if made_for != self._made_for or (rows not in self._runs and not (backend.needs_static_shapes or graphs)):
             self._made_for, self._runs = made_for, {}
         if rows not in self._runs:
             with torch.inference_mode(False):  # Or a later call outside that mode could not update the buffers.
                 state = _State(model, rows, autocast)
             calls: list[Any] = [_Call(state.encode), _Call(state.step)]
-            if self.graphs and backend.lazy:
-                calls = [backend.inference_graphs(call, 1, False) for call in calls]
-            elif self.graphs and backend.needs_static_shapes:
+            if graphs and backend.needs_static_shapes and not backend.lazy:
                 calls = [backend.compiled(call) for call in calls]
+            elif graphs:
+                calls = [backend.inference_graphs(call, 1, False) for call in calls]
             self._runs[rows] = (state, calls[0], calls[1])
         return self._runs[rows]

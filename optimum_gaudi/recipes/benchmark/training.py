@@ -1,4 +1,4 @@
-"""The contenders in fine-tuning: bf16 autocast, a frozen feature encoder, and the regularisation of `finetune`."""
+"""The contenders in fine-tuning: a frozen feature encoder, and the precision and regularisation of `finetune`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCTC, AutoProcessor, PrinterCallback, Trainer, TrainingArguments
 
 from ...adapter import restore_transformers
+from ...backends import select_backend
 from ...checkpoints import Checkpoint
 from ...compat import accelerate_settings, drop_hub_kernels
 from ...data.audio import load, sample_count
@@ -76,7 +77,7 @@ class _Training:
             "per_device_train_batch_size": setting.batch_size,
             "num_train_epochs": 1,
             "learning_rate": 1e-6,
-            "bf16": True,
+            "bf16": select_backend(setting.device).has_native_bf16(),
             "use_cpu": setting.device == "cpu",
             "save_strategy": "no",
             "report_to": "none",
@@ -94,7 +95,7 @@ class _Training:
 
 
 class _Ours(_Training):
-    def __init__(self, course: Course) -> None:
+    def __init__(self, course: Course, cuda_graphs: bool = False) -> None:
         super().__init__(course)
         steps, normalizes = (
             sample_of_epoch(course.clips, course.setting),
@@ -102,7 +103,9 @@ class _Ours(_Training):
         )
         dataset = _SampledDataset(self._clips, RATE, normalizes, self._labels, steps=steps)
         self._trainer = CTCTrainer(
-            model=self._model, args=GaudiTrainingArguments(**self._arguments), train_dataset=dataset
+            model=self._model,
+            args=GaudiTrainingArguments(**self._arguments, cuda_graphs=cuda_graphs),
+            train_dataset=dataset,
         )
 
     def warm_up(self) -> str:
@@ -116,7 +119,9 @@ class _Stock(_Training):
         super().__init__(course)
         self._padded, self._all = padded, 0
         with accelerate_settings(
-            SimpleNamespace(bf16=True, fp16=False, torch_compile_backend=None, torch_compile_mode=None)
+            SimpleNamespace(
+                bf16=self._arguments["bf16"], fp16=False, torch_compile_backend=None, torch_compile_mode=None
+            )
         ):
             args = TrainingArguments(
                 **self._arguments, **({"optim": "adamw_torch"} if course.setting.device == "hpu" else {})
@@ -149,6 +154,7 @@ class _Stock(_Training):
 
 CONTENDERS: dict[str, Callable[[Course], Contender]] = {
     "optimum_gaudi": _Ours,
+    "optimum_gaudi, CUDA graphs": partial(_Ours, cuda_graphs=True),
     "stock Trainer, random batches": partial(_Stock, padded=False),
     "stock Trainer, padded to 20 s": partial(_Stock, padded=True),
 }

@@ -19,14 +19,14 @@ from ...data.audio import load
 from ...inference.transcriber import Transcriber
 from .setting import PADDED_SECONDS, RATE, Contender, Course
 
-_STOCK_BATCHES = (1, 8)
+_STOCK_BATCHES, _STOCK_BATCHES_ON_A_GPU = (1, 8), (8, 32)
 
 
 class _Ours:
-    def __init__(self, course: Course, dtype: str) -> None:
+    def __init__(self, course: Course, dtype: str, cuda_graphs: bool = False) -> None:
         self._clips = course.clips
         self._engine = Transcriber.from_pretrained(
-            course.setting.model, device=course.setting.device, dtype=dtype
+            course.setting.model, device=course.setting.device, dtype=dtype, cuda_graphs=cuda_graphs
         )._engine
 
     def warm_up(self) -> str:
@@ -69,14 +69,14 @@ class _Stock(_Peer):
         )
 
     def warm_up(self) -> str:
-        seconds = {}
-        for self.rows in _STOCK_BATCHES:
+        seconds, sizes = {}, _STOCK_BATCHES_ON_A_GPU if self._model.device.type == "cuda" else _STOCK_BATCHES
+        for self.rows in sizes:
             self.run()
             started = time.perf_counter()
             self.run()
             seconds[self.rows] = time.perf_counter() - started
         self.rows = min(seconds, key=seconds.__getitem__)
-        return f"batches of {self.rows}, the faster of {' and '.join(map(str, _STOCK_BATCHES))}"
+        return f"batches of {self.rows}, the faster of {' and '.join(map(str, sizes))}"
 
     @torch.no_grad()
     def _predict(self, inputs: dict[str, Any]) -> Any:
@@ -142,6 +142,7 @@ def export_onnx(course: Course) -> None:
 
 CONTENDERS: dict[str, Callable[[Course], Contender]] = {
     "optimum_gaudi bf16": partial(_Ours, dtype="bfloat16"),
+    "optimum_gaudi bf16, CUDA graphs": partial(_Ours, dtype="bfloat16", cuda_graphs=True),
     "optimum_gaudi fp32": partial(_Ours, dtype="float32"),
     "stock bf16": partial(_Stock, dtype="bfloat16"),
     "stock fp32": partial(_Stock, dtype="float32"),

@@ -19,7 +19,7 @@ def describe_machine(backend: Backend) -> dict[str, dict[str, str]]:
         "versions": {"optimum-gaudi": __version__, "python": platform.python_version()} | packages | backend.versions(),
         "device": {
             "name": backend.name,
-            "execution": Execution.best_for(backend).describe(),
+            "execution": Execution.best_for(backend).describe(backend),
             "precision": "bfloat16" if backend.has_native_bf16() else "float32",
             "system": platform.platform(),
         },

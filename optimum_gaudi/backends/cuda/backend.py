@@ -1,0 +1,71 @@
+"""The backend interface on CUDA."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..base import Activation, Backend
+from ..layers import has_long_filter, is_plain
+from ..options import KernelOptions
+from . import long_conv
+from .graphs import InferenceGraphs, TrainingGraphs
+
+# Not cuDNN's attention, which builds a kernel for each new shape.
+_ATTENTION_KERNELS = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
+
+
+class CudaBackend(Backend):
+    batch_seconds = 320.0
+
+    def has_native_bf16(self) -> bool:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def convolve(self, hidden: Tensor, layer: Any, activation: Activation = None) -> Tensor:
+        if torch.jit.is_tracing() or not (is_plain(layer, nn.Conv1d) and has_long_filter(layer)):
+            return super().convolve(hidden, layer, activation)
+        output = long_conv.conv1d(hidden, layer)
+        return output if activation is None else activation(output)
+
+    def attention(self, *args: Any, **kwargs: Any) -> Tensor:
+        kernels = [] if torch.compiler.is_compiling() else [kernel for kernel, on in _ATTENTION_KERNELS.items() if on()]
+        with sdpa_kernel(kernels) if kernels else nullcontext():
+            return super().attention(*args, **kwargs)
+
+    def can_capture_ctc(self, options: KernelOptions) -> bool:
+        return False  # The kernel takes its lengths from the host.
+
+    def random_state(self) -> Tensor:
+        return torch.cuda.get_rng_state()
+
+    def set_random_state(self, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def identity(self, parameter: Tensor) -> tuple[Any, ...]:
+        return *super().identity(parameter), parameter.data_ptr()
+
+    def training_graphs(self, module: nn.Module, max_graphs: int) -> Callable[..., Any]:
+        return TrainingGraphs(module, max_graphs)
+
+    def inference_graphs(self, module: nn.Module, max_graphs: int, free_intermediates: bool) -> Callable[..., Any]:
+        return InferenceGraphs(module, max_graphs)
+
+    def describe_memory(self) -> str:
+        return f"{torch.cuda.memory_reserved() / 2**30:.1f} GB reserved"
+
+    def describe_hardware(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def peak_memory(self) -> int:
+        # Not what is allocated: a graph's intermediates count as free between its replays.
+        return torch.cuda.max_memory_reserved()
