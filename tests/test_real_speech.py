@@ -8,6 +8,7 @@ import torch
 from transformers import AutoFeatureExtractor, Wav2Vec2ForCTC, WhisperForConditionalGeneration
 
 from optimum_gaudi import Transcriber, adapt_model
+from optimum_gaudi.backends import select_backend
 from optimum_gaudi.data.audio import normalize
 from optimum_gaudi.data.corpus import Corpus, ReadOptions
 from optimum_gaudi.recipes.transcription import evaluate
@@ -24,11 +25,21 @@ def clips(folder, split=None):
     return [utterance.audio for utterance in utterances], [utterance.text for utterance in utterances]
 
 
-def test_batches_give_stocks_transcripts_in_fp32_and_its_wer_in_bf16(speech):
+@pytest.fixture(scope="module")
+def librispeech(speech):
     paths, said = clips(speech / "librispeech")
-    expected = stock_transcripts(REAL_MODEL, read_all(paths))
+    return paths, said, stock_transcripts(REAL_MODEL, read_all(paths))
+
+
+def test_batches_give_stocks_transcripts_in_fp32(librispeech):
+    paths, _, expected = librispeech
     assert len(expected) == 60
     assert Transcriber.from_pretrained(REAL_MODEL, device="cpu", dtype="float32", batch_size=8)(paths) == expected
+
+
+@pytest.mark.skipif(not select_backend("cpu").has_native_bf16(), reason="emulated bf16 would take 20 minutes")
+def test_bf16_keeps_stocks_wer(librispeech):
+    paths, said, expected = librispeech
     lowered = Transcriber.from_pretrained(REAL_MODEL, device="cpu", dtype="bfloat16")(paths)
     print(f"WER: fp32 {jiwer.wer(said, expected):.2%}, bf16 {jiwer.wer(said, lowered):.2%}")
     assert jiwer.wer(said, lowered) == pytest.approx(jiwer.wer(said, expected), abs=0.005)
