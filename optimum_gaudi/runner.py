@@ -35,6 +35,11 @@ class Execution:
         """Graphs in a card's lazy mode, the compiler in its eager mode, and plain calls elsewhere."""
         return cls(backend.lazy and training, backend.lazy, compiled=backend.needs_static_shapes and not backend.lazy)
 
+    @property
+    def replays_inference(self) -> bool:
+        """Whether inference is captured or compiled."""
+        return self.inference_graphs or self.compiled
+
     def is_static_on(self, backend: Backend) -> bool:
         """Whether batches should come in a few shapes."""
         return backend.needs_static_shapes or self.training_graphs or self.inference_graphs

@@ -37,7 +37,7 @@ class WhisperEngine(Engine):
         )
         self._model, self._extractor, self._tokenizer = model, feature_extractor, tokenizer
         self._language, self._task, self._timestamps = language, task, timestamps
-        self._graphs = execution.inference_graphs or execution.compiled
+        self._graphs = execution.replays_inference
         self.longest_row = feature_extractor.n_samples
         self._tick = self.longest_row // model.config.max_source_positions
         self._prompt(timestamps)  # Refuses an unknown language now.

@@ -67,5 +67,5 @@ def _generating(trainer: GaudiTrainer) -> Any:
     """Generation follows the run's precision and graph flags."""
     runner, model = trainer._current_runner(), unwrapped(trainer.model)
     if runner and hasattr(type(model), "greedy"):
-        model.greedy.graphs = runner.execution.inference_graphs or runner.execution.compiled
+        model.greedy.graphs = runner.execution.replays_inference
     return torch.autocast(trainer.args.device.type, torch.bfloat16, enabled=bool(trainer.args.bf16))
