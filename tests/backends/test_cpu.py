@@ -96,7 +96,7 @@ def test_a_long_filter_and_its_gradients_equal_torchs(rows, length, taps, groups
     layer = torch.nn.Conv1d(6, 12, taps, padding=taps // 2, groups=groups, bias=bias)
     hidden, exact = torch.randn(rows, length, 6).mT, copy.deepcopy(layer).double()
     ours = partial(kind("cpu").convolve, layer=layer, activation=F.gelu)
-    assert {"_Convolution", "aten::bmm"} & operators_of(lambda: ours(hidden))
+    assert ("_Convolution" if kind is CpuBackend else "aten::bmm") in operators_of(lambda: ours(hidden))
     expected = convolution_and_gradients(lambda each: F.gelu(exact(each)), exact, hidden)
     assert_close(convolution_and_gradients(ours, layer, hidden), expected)
 
