@@ -123,6 +123,12 @@ def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
+def operators_of(work):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        work()
+    return {event.key for event in profile.key_averages()}
+
+
 def write_checkpoint(folder, tokens=TOKENS, **overrides):
     stock_model(vocab_size=len(tokens), **overrides).save_pretrained(folder)
     (folder / "vocab.json").write_text(json.dumps({token: id for id, token in enumerate(tokens)}))

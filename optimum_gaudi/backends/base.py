@@ -25,8 +25,6 @@ class Backend:
     compile_backend = "inductor"
     batch_seconds = 8.0
     """Padded audio that one inference batch should hold. Beyond it a CPU only loses cache."""
-    frames_per_pass: int | None = None
-    """If set, a feature encoder that needs no gradient makes so many frames at a time, or half in fp32."""
     has_fused_attention = False
     """Whether `attention` is a kernel that "sdpa" asks to avoid, and not just the best way to that result."""
     has_one_process = False
@@ -43,6 +41,10 @@ class Backend:
         return False
 
     # Kernels
+
+    def frames_per_pass(self, dtype: torch.dtype) -> int | None:
+        """How many frames a feature encoder that needs no gradient should make at a time, if not all."""
+        return None
 
     def keeping(self, kept: dict[Any, Any]) -> AbstractContextManager[None]:
         """Inside, weights do not change, so kernels may store their own forms of them in `kept`."""

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 
 from optimum_gaudi import Transcriber
 from optimum_gaudi.backends import CpuBackend, CudaBackend, select_backend
-from optimum_gaudi.backends.cpu import onednn
+from optimum_gaudi.backends.cpu import backend, onednn
 
 from ..family import CASES, case_id
-from ..helpers import ARCHITECTURES, assert_close, clips_of, model_pair, random_batch
+from ..helpers import ARCHITECTURES, assert_close, clips_of, model_pair, operators_of, random_batch
 
 needs_onednn = pytest.mark.skipif(not onednn.has(torch.float32), reason="needs oneDNN on x86")
 
@@ -22,19 +22,14 @@ needs_onednn = pytest.mark.skipif(not onednn.has(torch.float32), reason="needs o
 def matmuls(request, monkeypatch):
     """Both run on any x86, whichever is the faster there."""
     monkeypatch.setattr(onednn, "beats_blas", lambda: request.param == "oneDNN")
+    monkeypatch.setattr(backend, "_processor", lambda: {"vendor_id": "AuthenticAMD"})
     return request.param
-
-
-def operators_of(work):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        work()
-    return {event.key for event in profile.key_averages()}
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_id)
 @pytest.mark.parametrize("keeping", [False, True])
 def test_without_gradients_every_model_still_equals_stock_on_each_clip(case, keeping, matmuls, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "frames_per_pass", 14 if keeping else 140)
+    monkeypatch.setattr(CpuBackend, "frames_per_pass", lambda *_: 7 if keeping else 70)
     (stock, ours), batch = case.pair(), case.batch([9000, 5500, 7300], 10_000)
     name = {"Model": "last_hidden_state", "ForPreTraining": "projected_states"}.get(case.head, "logits")
     with torch.no_grad(), select_backend("cpu").keeping({}) if keeping else torch.no_grad():
@@ -46,7 +41,7 @@ def test_without_gradients_every_model_still_equals_stock_on_each_clip(case, kee
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_frozen_feature_encoder_in_pieces_leaves_loss_and_gradients_alone(name, matmuls, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "frames_per_pass", 10)
+    monkeypatch.setattr(CpuBackend, "frames_per_pass", lambda *_: 5)
     (stock, ours), batch = model_pair(**ARCHITECTURES[name]), random_batch([6000, 4100])
     ours.train().freeze_feature_encoder()
     ours(**batch).loss.backward()

@@ -1,4 +1,4 @@
-"""Choosing between oneDNN's fused kernels and the plain ones."""
+"""Choosing the kernel that is fastest on this processor."""
 
 import platform
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..base import Activation, Backend
 from ..layers import has_long_filter
 from ..options import KernelOptions
-from . import long_conv, onednn
+from . import blas, long_conv, onednn, weights
 from .attention import RecomputingAttention
 
 # Below this many rows, laying the weights out anew for one call costs more than the kernel gains.
@@ -23,7 +23,10 @@ _SCORES_WORTH_A_THREAD = 1 << 16
 
 
 class CpuBackend(Backend):
-    frames_per_pass = 128  # More would leave the cache, and be paged in anew each time.
+    def frames_per_pass(self, dtype: torch.dtype) -> int:
+        """More would leave the cache, and be paged in anew each time. In fp32, oneDNN also copies the windows."""
+        is_wide = dtype.itemsize > 2 and not torch.is_autocast_enabled("cpu")
+        return 64 if is_wide and onednn.beats_blas() else 128
 
     def has_native_bf16(self) -> bool:
         if platform.machine() in ("aarch64", "arm64"):
@@ -32,27 +35,34 @@ class CpuBackend(Backend):
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
     def keeping(self, kept: dict[Any, Any]) -> AbstractContextManager[None]:
-        return onednn.keeping(kept)
+        return weights.keeping(kept)
 
     def linear(self, hidden: Tensor, layers: Sequence[Any], activation: Activation = None) -> Sequence[Tensor]:
-        dtype = _dtype_for_matmul(hidden, layers)
-        if dtype is None or not (onednn.is_keeping() or hidden.numel() >= _ROWS_WORTH_A_REORDER * hidden.shape[-1]):
-            return super().linear(hidden, layers, activation)
-        return [_rest(activation, output) for output in onednn.linear(hidden.to(dtype), layers, _is_gelu(activation))]
+        dtype, gelu = _dtype_without_gradient(hidden, layers), _is_gelu(activation)
+        if dtype is not None and onednn.beats_blas():
+            if weights.is_keeping() or hidden.numel() >= _ROWS_WORTH_A_REORDER * hidden.shape[-1]:
+                return [_rest(activation, output) for output in onednn.linear(hidden.to(dtype), layers, gelu)]
+        elif dtype == torch.float32 and _is_amd():
+            return [_rest(activation, blas.linear(hidden, layer, gelu)) for layer in layers]
+        return super().linear(hidden, layers, activation)
 
     def convolve(self, hidden: Tensor, layer: Any, activation: Activation = None) -> Tensor:
         dtype = onednn.dtype_for(hidden, [layer], nn.Conv1d)
         if dtype is not None and not onednn.needs_gradient(hidden, [layer]):
-            return _rest(activation, onednn.conv1d(hidden.to(dtype), layer, _is_gelu(activation)))
+            by_blas = dtype == torch.float32 and not onednn.beats_blas() and blas.can_convolve(layer)
+            kernel = blas.conv1d if by_blas else onednn.conv1d
+            return _rest(activation, kernel(hidden.to(dtype), layer, _is_gelu(activation)))
         if dtype is None or not has_long_filter(layer):
             return super().convolve(hidden, layer, activation)
         return long_conv.conv1d(hidden.to(dtype), layer, activation)
 
     def bmm(self, left: Tensor, right: Tensor, activation: Activation = None) -> Tensor:
-        dtype = None if right.requires_grad else _dtype_for_matmul(left, [])
-        if dtype is None or len(left) != 1 or not _is_gelu(activation):
+        dtype = None if right.requires_grad else _dtype_without_gradient(left, [])
+        if dtype is None or not _is_gelu(activation):
             return super().bmm(left, right, activation)
-        return onednn.matmul(left.to(dtype), right[0].to(dtype), gelu=True)
+        if len(left) == 1 and onednn.beats_blas():
+            return onednn.matmul(left.to(dtype), right[0].to(dtype), gelu=True)
+        return torch.ops.aten.gelu_(torch.bmm(left, right))
 
     def attention(
         self,
@@ -90,9 +100,14 @@ def _processor() -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
 
-def _dtype_for_matmul(hidden: Tensor, layers: Sequence[Any]) -> torch.dtype | None:
+def _is_amd() -> bool:
+    """MKL has only general kernels for its processors."""
+    return _processor().get("vendor_id") == "AuthenticAMD"
+
+
+def _dtype_without_gradient(hidden: Tensor, layers: Sequence[Any]) -> torch.dtype | None:
     dtype = onednn.dtype_for(hidden, layers, nn.Linear)
-    return dtype if dtype and onednn.beats_blas() and not onednn.needs_gradient(hidden, layers) else None
+    return None if dtype is None or onednn.needs_gradient(hidden, layers) else dtype
 
 
 def _matmuls_beat_sdpa(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -103,8 +118,7 @@ def _matmuls_beat_sdpa(query: Tensor, key: Tensor, value: Tensor) -> bool:
         return query.shape[2] >= _ROWS_WORTH_A_REORDER and not torch.cpu._is_amx_tile_supported()
     # One head at a time, so it must be large enough to occupy every thread.
     large = query.shape[2] * key.shape[2] >= _SCORES_WORTH_A_THREAD * torch.get_num_threads()
-    mkl_is_slow = onednn.beats_blas() and _processor().get("vendor_id") == "AuthenticAMD"
-    return large and mkl_is_slow and not torch.is_autocast_enabled("cpu")
+    return large and onednn.beats_blas() and _is_amd() and not torch.is_autocast_enabled("cpu")
 
 
 def _is_gelu(activation: Activation) -> bool:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..base import Activation
+from .frames import as_image, padded_frames
 
 # Time is cut into about so many pieces, which stand in for channels and so fill the vector registers.
 _PIECES = 32
@@ -17,8 +18,7 @@ _PIECES = 32
 
 def conv1d(hidden: Tensor, layer: Any, activation: Activation) -> Tensor:
     """`[B, C, T]` in and out, both channels-last in memory."""
-    padded = F.pad(hidden.transpose(1, 2), (0, 0, *layer.padding * 2))
-    output = _Convolution.apply(padded, layer.weight.to(hidden.dtype), layer.groups)
+    output = _Convolution.apply(padded_frames(hidden, layer), layer.weight.to(hidden.dtype), layer.groups)
     output = output if layer.bias is None else output + layer.bias.to(hidden.dtype)
     return (output if activation is None else activation(output)).transpose(1, 2)
 
@@ -36,7 +36,7 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         (frames, weight), to_frames, to_weight = ctx.saved_tensors, None, None
         if ctx.needs_input_grad[0]:
-            to_image = F.conv_transpose2d(_image(incoming), weight[:, :, None], groups=ctx.groups)
+            to_image = F.conv_transpose2d(as_image(incoming), weight[:, :, None], groups=ctx.groups)
             to_frames = to_image[:, :, 0].transpose(1, 2)
         if ctx.needs_input_grad[1]:
             to_weight = _filter_gradient(frames, incoming, ctx.groups)
@@ -55,8 +55,4 @@ def _filter_gradient(frames: Tensor, incoming: Tensor, groups: int) -> Tensor:
 
 
 def _convolve(frames: Tensor, weight: Tensor, groups: int) -> Tensor:
-    return F.conv2d(_image(frames), weight[:, :, None], groups=groups)[:, :, 0].transpose(1, 2)
-
-
-def _image(frames: Tensor) -> Tensor:
-    return frames.contiguous()[:, None].permute(0, 3, 1, 2)
+    return F.conv2d(as_image(frames), weight[:, :, None], groups=groups)[:, :, 0].transpose(1, 2)

@@ -5,19 +5,17 @@ some processors.
 """
 
 import platform
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..layers import is_plain
+from .frames import as_image, is_matmul, padded_frames, windows
+from .weights import cast, is_keeping, kept
 
-_KEPT: ContextVar[dict[Any, Any] | None] = ContextVar("kept", default=None)
 _OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_convolution_pointwise", "_reorder_convolution_weight")
 # Only hints for the layout; any size runs.
 _TYPICAL_ROWS = 256
@@ -68,113 +66,45 @@ def needs_gradient(hidden: Tensor, layers: Sequence[Any]) -> bool:
     )
 
 
-@contextmanager
-def keeping(kept: dict[Any, Any]) -> Iterator[None]:
-    if is_keeping():
-        yield
-        return
-    for key in [key for key, (stamp, _) in kept.items() if stamp != _stamp(key[0])]:
-        del kept[key]
-    token = _KEPT.set(kept)
-    try:
-        yield
-    finally:
-        _KEPT.reset(token)
-
-
-def is_keeping() -> bool:
-    return _KEPT.get() is not None
-
-
 def linear(hidden: Tensor, layers: Sequence[Any], gelu: bool) -> Sequence[Tensor]:
     dtype, after = hidden.dtype, _GELU if gelu else _NOTHING
     if not is_keeping():
-        return [torch.ops.mkldnn._linear_pointwise(hidden, *_cast(layer, dtype), *after) for layer in layers]
+        return [torch.ops.mkldnn._linear_pointwise(hidden, *cast(layer, dtype), *after) for layer in layers]
 
     def joined() -> tuple[Tensor, Tensor]:
         weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
         biases = [layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
         return torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), _TYPICAL_ROWS), torch.cat(biases).to(dtype)
 
-    output = torch.ops.mkldnn._linear_pointwise(hidden, *_kept(layers, dtype, joined), *after)
+    output = torch.ops.mkldnn._linear_pointwise(hidden, *kept(layers, dtype, joined), *after)
     return output.split([layer.out_features for layer in layers], dim=-1)
 
 
 def conv1d(hidden: Tensor, layer: Any, gelu: bool) -> Tensor:
     """`[B, C, T]` in and out, both channels-last in memory."""
-    is_matmul = (layer.groups, layer.padding, layer.dilation) == (1, (0,), (1,))
-    if is_matmul and hidden.dtype == torch.float32:
-        windows = hidden.mT.unfold(1, layer.kernel_size[0], layer.stride[0]).mT.flatten(2)
-        return (_windows_by_onednn if beats_blas() else _windows_by_blas)(windows, layer, gelu).mT
-    frames = hidden.transpose(1, 2)
-    if any(layer.padding):  # The kernel is half as fast again where it need not pad.
-        frames = F.pad(frames, (0, 0, *layer.padding * 2))
-    image = frames.contiguous()[:, None].permute(0, 3, 1, 2)
+    if is_matmul(layer) and hidden.dtype == torch.float32:
+        return _conv1d_as_matmul(hidden, layer, gelu)
+    image = as_image(padded_frames(hidden, layer))  # The kernel is half as fast again where it need not pad.
     geometry = ([0, 0], [1, *layer.stride], [1, *layer.dilation], layer.groups)
 
     def laid_out() -> tuple[Tensor, Tensor | None]:
-        weight, bias = _cast(layer, hidden.dtype)  # Resolves a weight norm.
+        weight, bias = cast(layer, hidden.dtype)
         return torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None], *geometry, list(image.shape)), bias
 
-    weights = _kept([layer], hidden.dtype, laid_out)
+    weights = kept([layer], hidden.dtype, laid_out)
     return torch.ops.mkldnn._convolution_pointwise(image, *weights, *geometry, *(_GELU if gelu else _NOTHING))[:, :, 0]
 
 
-def _windows_by_blas(windows: Tensor, layer: Any, gelu: bool) -> Tensor:
-    """One stride of taps at a time: those do not overlap, so BLAS reads them in place."""
-    weight, bias = _kept([layer], windows.dtype, lambda: _as_matrix(layer, windows.dtype))
-    span = layer.stride[0] * layer.in_channels
-    output = windows.new_empty(*windows.shape[:2], len(weight))
-    for row, result in zip(windows, output, strict=True):
-        for index, (taps, filters) in enumerate(zip(row.split(span, 1), weight.split(span, 1), strict=True)):
-            result.addmm_(taps, filters.T, beta=min(index, 1))
-    output = output if bias is None else output.add_(bias)
-    return torch.ops.aten.gelu_(output) if gelu else output
-
-
-def _as_matrix(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    weight, bias = _cast(layer, dtype)
-    return weight.mT.flatten(1), bias
-
-
-def _windows_by_onednn(windows: Tensor, layer: Any, gelu: bool) -> Tensor:
+def _conv1d_as_matmul(hidden: Tensor, layer: Any, gelu: bool) -> Tensor:
     """In fp32 this is a quarter faster than its convolution, although it copies the windows."""
 
     def laid_out() -> tuple[Tensor, Tensor | None]:
-        weight, bias = _as_matrix(layer, windows.dtype)
-        return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias
+        weight, bias = cast(layer, hidden.dtype)
+        return torch.ops.mkldnn._reorder_linear_weight(weight.mT.flatten(1), _TYPICAL_ROWS), bias
 
-    weights = _kept([layer], windows.dtype, laid_out)
-    return torch.ops.mkldnn._linear_pointwise(windows.contiguous(), *weights, *(_GELU if gelu else _NOTHING))
+    weights, rows = kept([layer], hidden.dtype, laid_out), windows(hidden, layer).contiguous()
+    return torch.ops.mkldnn._linear_pointwise(rows, *weights, *(_GELU if gelu else _NOTHING)).mT
 
 
 def matmul(left: Tensor, right: Tensor, gelu: bool = False) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.T.contiguous(), None, *(_GELU if gelu else _NOTHING))
-
-
-def _cast(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    return layer.weight.detach().to(dtype), None if layer.bias is None else layer.bias.detach().to(dtype)
-
-
-def _kept(layers: Sequence[Any], dtype: torch.dtype, make: Callable[[], Any]) -> Any:
-    kept, key = _KEPT.get(), (tuple(layers), dtype)
-    if kept is not None and key in kept:
-        return kept[key][1]
-    with torch.no_grad():
-        made = make()
-    if kept is not None:
-        kept[key] = _stamp(layers), made
-    return made
-
-
-def _stamp(layers: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """Changes when the weights do. Writing through `.data`, as peft's merge does, shows only in their values."""
-    return [
-        (
-            each.data_ptr(),
-            None if each.is_inference() else each._version,
-            each.detach().reshape(-1)[:: max(each.numel() // 61, 1)].tolist(),
-        )
-        for layer in layers
-        for each in layer.parameters()
-    ]

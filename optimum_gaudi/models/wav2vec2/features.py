@@ -68,10 +68,9 @@ class FeatureEncoder(Ported):
             hidden = hidden.detach().requires_grad_()
 
         first, *rest = self.conv_layers
-        if (frames := backend_of(hidden).frames_per_pass) and self._may_go_in_pieces(hidden):
-            is_wide = first.conv.weight.element_size() > 2 and not torch.is_autocast_enabled(hidden.device.type)
+        if frames := self._frames_per_piece(hidden):
             with backend_of(hidden).keeping({}):
-                return self._in_pieces(hidden, lengths, frames // 2 if is_wide else frames)
+                return self._in_pieces(hidden, lengths, frames)
         if isinstance(first, GroupNormConvLayer):
             hidden = first(hidden, lengths)
         else:
@@ -80,12 +79,17 @@ class FeatureEncoder(Ported):
             hidden = layer(hidden)
         return hidden
 
-    def _may_go_in_pieces(self, hidden: Tensor) -> bool:
+    def _frames_per_piece(self, hidden: Tensor) -> int | None:
+        """None where it must go in one piece."""
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return False
+            return None
+        frames = backend_of(hidden).frames_per_pass(next(self.parameters()).dtype)
+        if frames is None:
+            return None
         watched = any(module._forward_hooks or module._forward_pre_hooks for module in self.conv_layers.modules())
         learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (hidden, *self.parameters()))
-        return not (watched or learns) and all(isinstance(layer.conv, nn.Conv1d) for layer in self.conv_layers)
+        plain = all(isinstance(layer.conv, nn.Conv1d) for layer in self.conv_layers)
+        return frames if plain and not (watched or learns) else None
 
     def _in_pieces(self, hidden: Tensor, lengths: Tensor | None, frames: int) -> Tensor:
         """The same result. After the norm's statistics, each frame depends on its own 400 samples alone."""
