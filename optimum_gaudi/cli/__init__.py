@@ -1,9 +1,12 @@
 """The `optimum-gaudi` command. Parsing and printing only; torch is imported once the flags are applied."""
 
+import gc
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
 
 from ..errors import UsageError
 from ..version import __version__
@@ -55,10 +58,29 @@ def _run(argv: list[str]) -> int:
         return 0
     options.rest = rest
     apply_bridge_flags(options)
-    if options.command in finetune.SUMMARIES:
-        finetune.apply_gaudi_config(rest)
-    _quieten_libraries()
+    with _without_collecting():
+        if options.command in finetune.SUMMARIES:
+            finetune.apply_gaudi_config(rest)
+        _quieten_libraries()
+        import_module("..checkpoints", __name__)  # And with it torch and the models, which every command needs.
     return options.run(options) or 0
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """What the libraries' imports create lives to the end, and the collector would spend seconds on it, also at exit.
+
+    A program that has imported torch may hold tensors, which must stay collectable.
+    """
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _quieten_libraries() -> None:

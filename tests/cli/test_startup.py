@@ -1,0 +1,27 @@
+import gc
+import subprocess
+import sys
+
+from optimum_gaudi.cli import main
+
+from ..helpers import ROOT
+
+PROGRAM = """
+import gc, sys
+from optimum_gaudi.cli import main
+early = []
+gc.callbacks.append(lambda *_: early.append("torch" in sys.modules and "optimum_gaudi.checkpoints" not in sys.modules))
+assert main(["check", sys.argv[1]]) == 0
+print(gc.isenabled(), gc.get_freeze_count() > 10 * len(gc.get_objects()), any(early))
+"""
+
+
+def test_the_collector_passes_over_the_imports_and_then_runs_again(corpus):
+    result = subprocess.run([sys.executable, "-c", PROGRAM, corpus], cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout.split()[-3:] == ["True", "True", "False"], result.stderr
+
+
+def test_a_calling_programs_objects_stay_collectable(corpus):
+    frozen = gc.get_freeze_count()
+    assert main(["check", str(corpus)]) == 0
+    assert gc.isenabled() and gc.get_freeze_count() <= frozen
