@@ -16,6 +16,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, or one worker would be left alone with them."""
+    items.sort(key=lambda item: item.path.name != "test_simulated_card.py")
+
+
 @pytest.fixture(autouse=True)
 def clean_slate(request, monkeypatch):
     for name in ("USE_FLASH_ATTENTION", "FLASH_ATTENTION_RECOMPUTE", "FLASH_ATTENTION_FAST_SOFTMAX"):

@@ -27,7 +27,7 @@ def run_tests(*selection, **card):
     ("mode", "selection"),
     [
         pytest.param("lazy", "", id="lazy"),
-        pytest.param("eager", "not (family or whisper)", id="eager"),
+        pytest.param("eager", "not (family or whisper)", id="eager", marks=pytest.mark.slow),
         pytest.param("eager", "family or whisper", id="eager-other-models", marks=pytest.mark.slow),
     ],
 )
