@@ -12,7 +12,8 @@ from optimum_gaudi.cli import main
 early = []
 gc.callbacks.append(lambda *_: early.append("torch" in sys.modules and "optimum_gaudi.checkpoints" not in sys.modules))
 assert main(["check", sys.argv[1]]) == 0
-print(gc.isenabled(), gc.get_freeze_count() > 10 * len(gc.get_objects()), any(early))
+torch_is_frozen = not any(each is sys.modules["torch"] for each in gc.get_objects())
+print(gc.isenabled(), torch_is_frozen, any(early))
 """
 
 
