@@ -104,3 +104,13 @@ def test_other_convolutions_keep_their_meaning(options, with_gradients, matmuls)
     layer, hidden = torch.nn.Conv1d(4, 6, 17, **options), torch.randn(2, 4, 60)
     with torch.set_grad_enabled(with_gradients):
         assert_close(select_backend("cpu").convolve(hidden, layer), layer(hidden))
+
+
+@torch.no_grad()
+def test_a_feature_encoder_runs_with_plain_tensors_for_weights_as_in_a_replica_of_data_parallel():
+    (stock, ours), audio = model_pair(), torch.randn(1, 4000)
+    for module in ours.wav2vec2.feature_extractor.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            delattr(module, name)
+            setattr(module, name, parameter.detach())
+    assert_close(ours.wav2vec2.feature_extractor(audio), stock.wav2vec2.feature_extractor(audio))

@@ -83,13 +83,14 @@ class FeatureEncoder(Ported):
         """None where it must go in one piece."""
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return None
-        frames = backend_of(hidden).frames_per_pass(next(self.parameters()).dtype)
+        if not all(isinstance(layer.conv, nn.Conv1d) for layer in self.conv_layers):
+            return None
+        frames = backend_of(hidden).frames_per_pass(self.conv_layers[0].conv.weight.dtype)
         if frames is None:
             return None
         watched = any(module._forward_hooks or module._forward_pre_hooks for module in self.conv_layers.modules())
         learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (hidden, *self.parameters()))
-        plain = all(isinstance(layer.conv, nn.Conv1d) for layer in self.conv_layers)
-        return frames if plain and not (watched or learns) else None
+        return None if watched or learns else frames
 
     def _in_pieces(self, hidden: Tensor, lengths: Tensor | None, frames: int) -> Tensor:
         """The same result. After the norm's statistics, each frame depends on its own 400 samples alone."""
