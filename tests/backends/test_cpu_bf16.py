@@ -10,7 +10,6 @@ from optimum_gaudi.backends.cpu import onednn
 
 from ..helpers import ARCHITECTURES, clips_of, model_pair, operators_of, random_batch
 
-FUSED = {"mkldnn::_linear_pointwise", "mkldnn::_convolution_pointwise"}
 in_both_norms = pytest.mark.parametrize("name", ["group-post", "layer-stable"])
 
 
@@ -23,10 +22,11 @@ def error(actual, exact):
     return float((actual.float() - exact).norm() / exact.norm())
 
 
-def assert_fused(operators):
+def assert_fused(work, *kernels):
     """Elsewhere these tests cover the plain kernels."""
+    operators = operators_of(work)
     if onednn.has(torch.bfloat16) and onednn.beats_blas():
-        assert operators >= FUSED
+        assert operators >= {"mkldnn::_convolution_pointwise", *kernels}
 
 
 @in_both_norms
@@ -36,7 +36,7 @@ def test_inference_with_kept_weights(name):
     batch, rounded = random_batch([22_000, 13_000]), copy.deepcopy(stock).bfloat16()
     inputs, logits = {key: batch[key] for key in ("input_values", "attention_mask")}, []
     with select_backend("cpu").keeping({}):
-        assert_fused(operators_of(lambda: logits.extend(ours.bfloat16()(**inputs).logits)))
+        assert_fused(lambda: logits.extend(ours.bfloat16()(**inputs).logits), "mkldnn::_linear_pointwise")
     for row, clip in zip(logits, clips_of(batch), strict=True):
         exact = stock(clip["input_values"]).logits[0]
         allowed = 1.5 * error(rounded(clip["input_values"].bfloat16()).logits[0], exact)
@@ -55,6 +55,6 @@ def test_training_under_autocast(name):
         learning = [each for each in model.parameters() if each.requires_grad]
         return torch.cat([each.flatten() for each in torch.autograd.grad(loss, learning, materialize_grads=True)])
 
-    assert_fused(operators_of(lambda: found.append(gradients(ours, [batch], True))))
+    assert_fused(lambda: found.append(gradients(ours, [batch], True)), "_Convolution")
     exact, rounded = (gradients(stock, list(clips_of(batch)), autocast) for autocast in (False, True))
     assert error(found[0], exact) < 1.5 * error(rounded, exact) < 0.1
