@@ -42,7 +42,9 @@ def test_a_long_evaluation_clip_is_scored_in_a_batch_of_fewer_rows(checkpoint, t
 def test_lora_trains_its_matrices_and_the_head_and_saves_a_plain_model(checkpoint, corpus, tmp_path, flags):
     flags = flags | {"lora_rank": 2, "learning_rate": 1e-2, "max_steps": 5, "save_steps": 3}
     finetune(checkpoint, corpus, tmp_path, **flags)
-    before, after = weights(checkpoint), {name: tensor.clone() for name, tensor in weights(tmp_path).items()}
+    saved = {name: tensor.clone() for name, tensor in weights(tmp_path).items()}
+    # As loaded: transformers 5.0 saves the weight norm under other names than it read.
+    before, after = (Wav2Vec2ForCTC.from_pretrained(folder).state_dict() for folder in (checkpoint, tmp_path))
     moved = {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])}
     assert moved == {"q_proj", "v_proj", "lm_head"}
 
@@ -50,7 +52,7 @@ def test_lora_trains_its_matrices_and_the_head_and_saves_a_plain_model(checkpoin
     base = Wav2Vec2ForCTC.from_pretrained(checkpoint, vocab_size=merged.config.vocab_size, ignore_mismatched_sizes=True)
     assert_close(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(audio).logits, merged(audio).logits)
     finetune(checkpoint, corpus, tmp_path, resume_from_checkpoint=tmp_path / "checkpoint-3", **flags)
-    assert_close(weights(tmp_path), after, 0)
+    assert_close(weights(tmp_path), saved, 0)
 
 
 def test_it_stops_early_and_keeps_the_lowest_wer_although_no_save_was_due(checkpoint, corpus, tmp_path, monkeypatch):
