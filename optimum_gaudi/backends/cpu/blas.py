@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..layers import has_long_filter
 from .frames import is_matmul, padded_frames, windows
-from .weights import cast, is_keeping, kept
+from .weights import as_matrix, is_keeping, kept
 
 _NARROWEST_SLAB, _WIDEST_SLAB = 96, 384
 # With more rows, packing the weights is too small a share of the work to pay for joining the slabs.
@@ -40,24 +40,24 @@ def conv1d(hidden: Tensor, layer: Any, gelu: bool) -> Tensor:
     """`[B, C, T]` in and out, both channels-last in memory."""
     if not is_matmul(layer):
         return _finish(_by_fft(hidden, layer), layer.bias, gelu).mT
-    rows = windows(hidden, layer)
+    rows, matrix = windows(hidden, layer), kept([layer], hidden.dtype, lambda: as_matrix(layer, hidden.dtype)[0].T)
     in_pairs = (layer.kernel_size, layer.stride) == ((3,), (2,)) and rows.shape[1] >= _FEWEST_OUTPUTS_FOR_PAIRS
     output = rows.new_empty(*rows.shape[:2], layer.out_channels)
     for row, result in zip(rows, output, strict=True):
-        (_in_pairs if in_pairs else _by_strides)(row, layer, result)
+        (_in_pairs if in_pairs else _by_strides)(row, matrix, layer, result)
     return _finish(output, layer.bias, gelu).mT
 
 
-def _by_strides(rows: Tensor, layer: Any, result: Tensor) -> None:
+def _by_strides(rows: Tensor, matrix: Tensor, layer: Any, result: Tensor) -> None:
     """One stride of taps at a time: those do not overlap, so BLAS reads them in place."""
     span = layer.stride[0] * layer.in_channels
-    for index, (taps, filters) in enumerate(zip(rows.split(span, 1), _matrix(layer).split(span), strict=True)):
+    for index, (taps, filters) in enumerate(zip(rows.split(span, 1), matrix.split(span), strict=True)):
         result.addmm_(taps, filters, beta=min(index, 1))
 
 
-def _in_pairs(rows: Tensor, layer: Any, result: Tensor) -> None:
+def _in_pairs(rows: Tensor, matrix: Tensor, layer: Any, result: Tensor) -> None:
     """Winograd's F(2, 2) on the outer taps. Two outputs share a frame, and so need five products instead of six."""
-    (before, middle, after), (first, second, third) = rows.chunk(3, 1), _matrix(layer).chunk(3)
+    (before, middle, after), (first, second, third) = rows.chunk(3, 1), matrix.chunk(3)
     shared = before[1::2]
     even, odd = result[:-1:2], result[1::2]
     odd.copy_(torch.mm(shared, kept([layer], rows.dtype, lambda: first + third), out=even))
@@ -66,11 +66,6 @@ def _in_pairs(rows: Tensor, layer: Any, result: Tensor) -> None:
     if len(rows) % 2:
         result[-1] = before[-1] @ first + after[-1] @ third
     result.addmm_(middle, second)
-
-
-def _matrix(layer: Any) -> Tensor:
-    """`[taps * C, outputs]`."""
-    return kept([layer], torch.float32, lambda: cast(layer, torch.float32)[0].mT.flatten(1).T)
 
 
 def _by_fft(hidden: Tensor, layer: Any) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..layers import is_plain
 from .frames import as_image, is_matmul, padded_frames, windows
-from .weights import cast, is_keeping, kept
+from .weights import as_matrix, cast, is_keeping, kept
 
 _OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_convolution_pointwise", "_reorder_convolution_weight")
 # Only hints for the layout; any size runs.
@@ -99,8 +99,8 @@ def _conv1d_as_matmul(hidden: Tensor, layer: Any, gelu: bool) -> Tensor:
     """In fp32 this is a quarter faster than its convolution, although it copies the windows."""
 
     def laid_out() -> tuple[Tensor, Tensor | None]:
-        weight, bias = cast(layer, hidden.dtype)
-        return torch.ops.mkldnn._reorder_linear_weight(weight.mT.flatten(1), _TYPICAL_ROWS), bias
+        weight, bias = as_matrix(layer, hidden.dtype)
+        return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias
 
     weights, rows = kept([layer], hidden.dtype, laid_out), windows(hidden, layer).contiguous()
     return torch.ops.mkldnn._linear_pointwise(rows, *weights, *(_GELU if gelu else _NOTHING)).mT

@@ -46,6 +46,12 @@ def cast(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     return layer.weight.detach().to(dtype), None if layer.bias is None else layer.bias.detach().to(dtype)
 
 
+def as_matrix(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """A convolution's weight as `[outputs, taps * C]`, and its bias."""
+    weight, bias = cast(layer, dtype)
+    return weight.mT.flatten(1), bias
+
+
 def _stamp(layers: Sequence[Any]) -> list[tuple[Any, ...]]:
     """Changes when the weights do. Writing through `.data`, as peft's merge does, shows only in their values."""
     return [
