@@ -1,6 +1,5 @@
 """Running a ported model through captured graphs or the compiler."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -123,12 +122,10 @@ class StaticRunner:
     @contextmanager
     def warming_up(self, training: bool) -> Iterator[None]:
         """Inside, new shapes are expected and no random number is used up; afterwards, a new shape is warned about."""
-        phase, state = self._training if training else self._inference, self.backend.random_state()
+        phase = self._training if training else self._inference
         phase.warmed_up = False
-        try:
+        with self.backend.restoring_random_state():
             yield
-        finally:
-            self.backend.set_random_state(state)
         phase.warmed_up = True
 
     def describe(self, with_loss: bool) -> str:
@@ -160,7 +157,6 @@ class StaticRunner:
         if phase.forward is not None and parameters != phase.parameters:
             logger.info("The parameters, or which of them train, changed: capturing %s graphs anew.", phase.name)
             phase.forward, phase.shapes, phase.warmed_up = None, set(), False
-            gc.collect()  # The bridge's wrappers are cycles, and hold the old graphs' memory.
         if phase.forward is None:
             module, limit = self._new_forward(), self.execution.max_graphs
             if training:

@@ -1,7 +1,7 @@
 """The backend interface, implemented in plain PyTorch."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ class Backend:
     needs_static_shapes = False
     """Whether each new shape costs a compilation."""
     compile_backend = "inductor"
+    compiled_graphs_keep_random_state = False
+    """Whether they have state that `random_state` does not hold, and that only `torch.manual_seed` resets."""
     batch_seconds = 8.0
     """Padded audio that one inference batch should hold. Beyond it a CPU only loses cache."""
     has_fused_attention = False
@@ -124,6 +126,16 @@ class Backend:
     def set_random_state(self, state: Tensor) -> None:
         torch.set_rng_state(state)
 
+    @contextmanager
+    def restoring_random_state(self) -> Iterator[None]:
+        """Inside, no random number is used up, on the device or on the host."""
+        state = self.random_state()
+        try:
+            with torch.random.fork_rng(devices=[]):
+                yield
+        finally:
+            self.set_random_state(state)
+
     def mark_step(self) -> None:
         """Launch the operations queued so far, where they queue."""
 
@@ -183,7 +195,10 @@ class Backend:
         kinds = dict.fromkeys(["CPU", self.device.type.upper()])
         return torch.profiler.profile(
             activities=[getattr(torch.profiler.ProfilerActivity, kind) for kind in kinds],
-            on_trace_ready=torch.profiler.tensorboard_trace_handler(str(folder)),
+            on_trace_ready=self.trace_writer(folder),
             record_shapes=record_shapes,
             with_stack=with_stack,
         )
+
+    def trace_writer(self, folder: Path) -> Callable[[Any], None]:
+        return torch.profiler.tensorboard_trace_handler(str(folder))

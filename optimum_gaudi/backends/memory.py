@@ -1,5 +1,6 @@
 """Running out of device memory."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,7 +8,8 @@ import torch
 
 from ..errors import UsageError, first_line
 
-_SIGNS = ("PT_DEVMEM Allocation failed", "DefaultCPUAllocator: can't allocate memory")
+# A card's for a tensor and for a recipe's scratch memory, and the CPU's.
+_SIGNS = re.compile(r".*(PT_DEVMEM Allocation failed|workspace Allocation of size|Allocator: can't allocate memory).*")
 
 
 class OutOfMemoryError(UsageError, torch.OutOfMemoryError):
@@ -21,6 +23,7 @@ def explained_if_out_of_memory(remedy: str) -> Iterator[None]:
     except OutOfMemoryError:
         raise
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and not any(sign in str(error) for sign in _SIGNS):
+        if not (sign := _SIGNS.search(str(error))) and not isinstance(error, torch.OutOfMemoryError):
             raise
-        raise OutOfMemoryError(f"The device ran out of memory ({first_line(error)}). {remedy}") from error
+        words = sign[0].strip(". ") if sign else first_line(error)
+        raise OutOfMemoryError(f"The device ran out of memory ({words}). {remedy}") from error

@@ -13,6 +13,7 @@ from ..data.batching import FILLER, Row, Slot
 from ..data.buckets import Shape
 from ..data.features import MelDataset
 from ..log import logger
+from ..models.whisper.greedy import GreedyDecoder
 from ..models.whisper.prompts import prompt_for
 from ..runner import Execution, StaticRunner
 from .engine import STATIC_ROWS, Engine
@@ -37,7 +38,8 @@ class WhisperEngine(Engine):
         )
         self._model, self._extractor, self._tokenizer = model, feature_extractor, tokenizer
         self._language, self._task, self._timestamps = language, task, timestamps
-        self._graphs = execution.replays_inference
+        self._greedy = GreedyDecoder(model)  # Not the model's own, whose graphs would outlive this engine.
+        self._greedy.graphs = execution.replays_inference
         self.longest_row = feature_extractor.n_samples
         self._tick = self.longest_row // model.config.max_source_positions
         self._prompt(timestamps)  # Refuses an unknown language now.
@@ -46,7 +48,6 @@ class WhisperEngine(Engine):
 
     def _prepare(self, lengths: Sequence[int]) -> None:
         self._model.eval()
-        self._model.greedy.graphs = self._graphs
         self._rows = self._rows_for(0, max(sum(length <= self.longest_row for length in lengths), 1))
         if self.is_static:
             self._rows = min((rows for rows in self._warm_rows if rows >= self._rows), default=self._rows)
@@ -93,7 +94,7 @@ class WhisperEngine(Engine):
         limit = self._model.config.max_target_positions
         with explained_if_out_of_memory("Lower --batch_size."):
             filler = [length == 0 for length in lengths]
-            return self._model.greedy(batch["input_features"], [prompt] * len(lengths), limit, timestamps, filler)
+            return self._greedy(batch["input_features"], [prompt] * len(lengths), limit, timestamps, filler)
 
     def _segments(self, tokens: list[int], start: int, length: int) -> tuple[list[Segment], int]:
         """The segments of a window of `length` samples, and how many of those they account for.

@@ -1,14 +1,18 @@
 """What GaudiTrainer does between the steps of transformers' loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+from numpy.random import SeedSequence
 from transformers import TrainerCallback
 
 from ..backends import Backend
 from ..log import logger
 from .stopwatch import Stopwatch
+from .temporary import temporarily
 
 
 class DeviceCallback(TrainerCallback):
@@ -22,6 +26,27 @@ class DeviceCallback(TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.backend.mark_step()
+
+
+class StepSeedCallback(TrainerCallback):
+    """Seeds each step anew, for compiled graphs whose random state no checkpoint holds and no warm-up can undo."""
+
+    def __init__(self) -> None:
+        self._is_on, self._step = False, ExitStack()
+
+    @contextmanager
+    def switched_on(self) -> Iterator[None]:
+        with self._step, temporarily(self, "_is_on", True):
+            yield
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._is_on:
+            # Samplers draw from the host's generator, and must go on drawing alike on every rank.
+            self._step.enter_context(torch.random.fork_rng(devices=[]))
+            torch.manual_seed(SeedSequence([args.seed, args.process_index, state.global_step]).generate_state(1).item())
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._step.close()
 
 
 class ThroughputCallback(TrainerCallback):

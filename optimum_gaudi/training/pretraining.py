@@ -48,12 +48,9 @@ class PretrainingTrainer(BucketedTrainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Every evaluation draws the same masks, and leaves training's random numbers alone."""
-        state = self._backend.random_state()
-        with torch.random.fork_rng(devices=[]):
+        with self._backend.restoring_random_state():
             torch.manual_seed(self.args.seed)
-            output = super().evaluation_loop(*args, **kwargs)
-        self._backend.set_random_state(state)
-        return output
+            return super().evaluation_loop(*args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:

@@ -84,6 +84,18 @@ def choose_execution(
     return execution, notes
 
 
+def dynamic_shape_notes(execution: Execution, backend: Backend) -> list[str]:
+    """Why a Gaudi config's `use_dynamic_shapes` does not hold, if it does not."""
+    if not backend.lazy:
+        return ["use_dynamic_shapes has no effect: it belongs to lazy mode."]
+    if execution.training_graphs or execution.inference_graphs:
+        return [
+            "use_dynamic_shapes has no effect from the first HPU graph on, which switches them off for the process. "
+            "To keep them, set --use_hpu_graphs_for_training and --use_hpu_graphs_for_inference to False."
+        ]
+    return []
+
+
 def memory_remedy(backend: Backend, training: bool) -> str:
     """The flags that make a phase need less memory."""
     if training:

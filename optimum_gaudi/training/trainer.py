@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from accelerate.utils import DynamoBackend
+from accelerate.utils import DynamoBackend, is_compiled_module
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
@@ -15,16 +15,24 @@ from ..backends.memory import explained_if_out_of_memory
 from ..compat import accelerate_settings
 from ..errors import UsageError
 from ..log import logger
-from ..models.port import static_head
+from ..models.port import static_head, unwrapped
 from ..runner import DEFAULT_MAX_GRAPHS, StaticRunner
 from .arguments import GaudiTrainingArguments
 from .best import BestCheckpointCallback
-from .callbacks import DeviceCallback, ProfilerCallback, ThroughputCallback
+from .callbacks import DeviceCallback, ProfilerCallback, StepSeedCallback, ThroughputCallback
 from .config import GaudiConfig
 from .distributed import choose_ddp_options, fsdp_allowed_on_cpu
 from .optimizer import FusedUpdate
 from .padding import BatchPadder, cut_outputs, pad_seq2seq
-from .setup import apply_gaudi_config, check_vocabulary, choose_execution, configure_kernels, memory_remedy
+from .setup import (
+    apply_gaudi_config,
+    check_vocabulary,
+    choose_execution,
+    configure_kernels,
+    dynamic_shape_notes,
+    memory_remedy,
+)
+from .step_counts import adopt_counts, counted_per_parameter
 from .temporary import temporarily
 from .termination import with_steadfast_workers
 from .update import GuardedTrainer
@@ -78,6 +86,8 @@ class GaudiTrainer(GuardedTrainer):
         self._warnings: set[str] = set()
         self._throughput = ThroughputCallback(backend, args.throughput_warmup_steps, args.adjust_throughput)
         self._profiler = ProfilerCallback(backend, args)
+        self._seeds = StepSeedCallback()
+        own_callbacks = [DeviceCallback(backend, self._begin), self._seeds, self._throughput, self._profiler]
         super().__init__(
             model=model,
             args=args,
@@ -88,7 +98,7 @@ class GaudiTrainer(GuardedTrainer):
             model_init=model_init,
             compute_loss_func=compute_loss_func,
             compute_metrics=compute_metrics,
-            callbacks=[DeviceCallback(backend, self._begin), self._throughput, self._profiler, *(callbacks or [])],
+            callbacks=[*own_callbacks, *(callbacks or [])],
             optimizers=optimizers,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
             # Seq2SeqTrainer lacks this argument.
@@ -189,8 +199,23 @@ class GaudiTrainer(GuardedTrainer):
 
     def _begin(self) -> None:
         self._start_guard()
+        self._settle_step_counts()
+        if self._backend.compiled_graphs_keep_random_state and self._is_compiled():
+            self._hooks.enter_context(self._seeds.switched_on())
         if self.state.global_step < self.state.max_steps:
             self._warm_up()
+
+    def _settle_step_counts(self) -> None:
+        optimizer, fused = self._innermost_optimizer(), self._backend.fused_adamw()
+        if not self.args.is_sharded and type(optimizer) in (fused, torch.optim.AdamW):
+            late = unwrapped(self.model).base_model.parameters() if self.args.head_only_steps else ()
+            adopt_counts(optimizer, dict.fromkeys(late, self.args.head_only_steps))
+            if type(optimizer) is fused:
+                self._hooks.enter_context(counted_per_parameter(optimizer))
+
+    def _is_compiled(self) -> bool:
+        execution, _ = choose_execution(self.model, self.args, self._backend, self._graph_budget())
+        return execution.compiled or self.args.torch_compile or any(map(is_compiled_module, self.model.modules()))
 
     def _warm_up(self) -> None:
         """Meet the run's shapes in advance. A caller's own loader has no plan, so its shapes come as they come."""
@@ -213,6 +238,8 @@ class GaudiTrainer(GuardedTrainer):
             self._runner_model, self._runner = self.model, StaticRunner(head, execution) if head else None
             line = self._runner.describe(with_loss=True) if self._runner else f"Running on {self._backend.name}"
             logger.info(line if self.optimizer is None else f"{line}; {self._update.describe(self.optimizer)}")
+            if self.gaudi_config.use_dynamic_shapes and self.args.use_habana:
+                notes += dynamic_shape_notes(execution, self._backend)
             for note in notes:
                 logger.warning(note)
         return self._runner

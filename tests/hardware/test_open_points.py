@@ -72,20 +72,22 @@ def test_the_ctc_kernel(kernels, targets, frames, tokens, zero_infinity):
 
 
 @pytest.mark.parametrize(
-    ("frames", "head_size", "real", "additive"),
+    ("frames", "head_size", "real", "hidden"),
     [
-        pytest.param(1749, 64, 1, False, id="35 s with one attendable frame"),
-        pytest.param(333, 80, 200, False, id="head size of XLS-R 1B"),
-        pytest.param(333, 120, 200, False, id="head size of XLS-R 2B"),
-        pytest.param(14_999, 64, 9000, False, id="300 s", marks=pytest.mark.skipif(SIMULATED, reason="needs 5 GB")),
-        pytest.param(50, 64, 20, True, id="-inf mask", marks=probe),
-        pytest.param(50, 64, 0, False, id="fully masked row", marks=probe),
+        pytest.param(1749, 64, 1, -1e9, id="35 s with one attendable frame"),
+        pytest.param(333, 80, 200, -1e9, id="head size of XLS-R 1B"),
+        pytest.param(333, 120, 200, -1e9, id="head size of XLS-R 2B"),
+        pytest.param(14_999, 64, 9000, -1e9, id="300 s", marks=pytest.mark.skipif(SIMULATED, reason="needs 5 GB")),
+        pytest.param(50, 64, 20, -torch.inf, id="-inf mask", marks=probe),
+        pytest.param(50, 64, 20, False, id="bool mask without recompute", marks=probe),
+        pytest.param(50, 64, 0, -1e9, id="fully masked row", marks=probe),
     ],
 )
-def test_the_attention_kernel(kernels, frames, head_size, real, additive):
+def test_the_attention_kernel(kernels, frames, head_size, real, hidden):
     inputs, mask = torch.randn(3, 1, 1, frames, head_size), (torch.arange(frames) < real)[None, None, None]
-    given = torch.where(mask, 0.0, -torch.inf) if additive else mask
-    output = kernels.FusedSDPA.apply(*(tensor.to("hpu") for tensor in (*inputs, given))).cpu()
+    given = torch.where(mask, 0.0, hidden) if hidden else mask
+    options = (0.0, False, None, "None", False)
+    output = kernels.FusedSDPA.apply(*(tensor.to("hpu") for tensor in (*inputs, given)), *options).cpu()
     assert output.isfinite().all()
     if real:
         assert_close(output, F.scaled_dot_product_attention(*inputs, mask), 2e-3)

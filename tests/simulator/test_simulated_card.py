@@ -32,7 +32,13 @@ def run_tests(*selection, **card):
     ],
 )
 def test_gaudi_2(mode, selection):
-    run_tests("tests/hardware", "tests/simulator/on_card", "-k", selection, mode=mode)
+    run_tests("tests/hardware", "tests/simulator/on_card", "-k", selection, "-m", "not long", mode=mode)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["lazy", "eager"])
+def test_the_main_job_with_a_published_checkpoint(speech, mode):
+    run_tests("tests/simulator/on_card", "-m", "long", mode=mode)
 
 
 @pytest.mark.parametrize(

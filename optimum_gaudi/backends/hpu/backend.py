@@ -1,7 +1,10 @@
 """Kernels and graph capture on a Gaudi card."""
 
 import os
+import socket
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +16,9 @@ from ..base import Backend
 from ..options import KernelOptions
 from ..torch_ctc import torch_ctc_loss
 from .bridge import bridge, bridge_versions, find_kernel
+from .graphs import InferenceGraphs, TrainingGraphs
 
+_HIDDEN = -1e9
 # Under optimum-habana's names.
 _MEMORY_COUNTERS = {
     "memory_allocated (GB)": "InUse",
@@ -33,6 +38,7 @@ class HpuBackend(Backend):
         self._hpu = bridge("hpu")
         self._core = bridge("core")
         self.lazy = bool(bridge("utils.internal").is_lazy())
+        self.compiled_graphs_keep_random_state = not self.lazy
         self._generation: str = self._hpu.get_device_name()
         first_generation = self._generation == "GAUDI"
         self._why_no_kernel = "first-generation Gaudi" if first_generation else "the bridge lacks the fused kernel"
@@ -67,8 +73,10 @@ class HpuBackend(Backend):
         # The kernel is on no autocast list and takes one dtype.
         dtype = torch.get_autocast_dtype("hpu") if torch.is_autocast_enabled("hpu") else query.dtype
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-        if mask is not None and mask.is_floating_point():
-            mask = mask.to(dtype)
+        if mask is not None:
+            # The one form that Intel tests in training and in inference: additive, finite, and with every row.
+            mask = mask.float().clamp(min=_HIDDEN) if mask.is_floating_point() else torch.where(mask, 0.0, _HIDDEN)
+            mask = (mask.expand(len(query), -1, -1, -1) if mask.ndim == 4 else mask).to(dtype).contiguous()
         needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
         softmax_mode = "fast" if options.fast_softmax and not needs_gradient else "None"
         return self._fused_sdpa.apply(query, key, value, mask, dropout, causal, scale, softmax_mode, options.recompute)
@@ -140,21 +148,10 @@ class HpuBackend(Backend):
         self._hpu.synchronize()
 
     def training_graphs(self, module: nn.Module, max_graphs: int) -> Callable[..., Any]:
-        # A trainable parameter may be idle, as the SpecAugment embedding is with time masking off.
-        graphed = self._hpu.ModuleCacher(max_graphs=max_graphs)(model=module, inplace=True, allow_unused_input=True)
-
-        def run(*args: Any) -> Any:
-            # Backward returns the graph's own buffers, which autograd would adopt as `.grad` and the
-            # next replay overwrite. With a gradient already in place it adds them instead.
-            for parameter in module.parameters():
-                if parameter.requires_grad and parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-            return graphed(*args)
-
-        return run
+        return TrainingGraphs(module, max_graphs, self.restoring_random_state)
 
     def inference_graphs(self, module: nn.Module, max_graphs: int, free_intermediates: bool) -> Callable[..., Any]:
-        return self._hpu.wrap_in_hpu_graph(module, disable_tensor_cache=free_intermediates, max_graphs=max_graphs)
+        return InferenceGraphs(module, max_graphs, free_intermediates)
 
     def counters(self) -> dict[str, float]:
         memory, metric = self._hpu.memory_stats(), bridge("hpu.metrics").metric_global
@@ -177,3 +174,12 @@ class HpuBackend(Backend):
 
     def versions(self) -> dict[str, str]:
         return bridge_versions()
+
+    def trace_writer(self, folder: Path) -> Callable[[Any], None]:
+        def write(profile: Any) -> None:
+            # torch's own handler passes the bridge's profiler an argument that it does not take.
+            folder.mkdir(parents=True, exist_ok=True)
+            name = f"{socket.gethostname()}_{os.getpid()}.{time.time_ns()}.pt.trace.json"
+            profile.profiler.export_chrome_trace(str(folder / name))
+
+        return write

@@ -5,10 +5,17 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 from typing import Any
 
+from ...errors import UsageError, first_line
+
 
 def bridge(submodule: str) -> Any:
     """A module under `habana_frameworks.torch`. The first import loads the bridge and fixes its mode."""
-    return import_module(f"habana_frameworks.torch.{submodule}")
+    try:
+        return import_module(f"habana_frameworks.torch.{submodule}")
+    except AssertionError as error:  # How it refuses a torch that it was not built for, and lazy mode on a public one.
+        raise UsageError(
+            f"The Gaudi bridge does not load ({first_line(error)}). Use the torch of Intel's Gaudi image."
+        ) from error
 
 
 def card_is_present() -> bool:

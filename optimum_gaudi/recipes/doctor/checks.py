@@ -1,6 +1,7 @@
 """Each kernel against plain torch on the CPU, and a training step against stock transformers."""
 
 import copy
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
+from transformers import Wav2Vec2Config, Wav2Vec2ForCTC, WhisperConfig, WhisperForConditionalGeneration
 
 from ...adapter import adapt_model
 from ...backends import Backend, KernelOptions
@@ -177,6 +178,47 @@ def _replayed_step_is_fresh(backend: Backend) -> str:
     return "6 steps drew 6 masks" + "; new lengths caused no compilation and no CPU fallback" * bool(grown)
 
 
+@torch.no_grad()
+def _replays_follow_their_inputs(backend: Backend) -> str:
+    model = adapt_model(_small_model()).eval().to(backend.device)
+    batches = [_batch(lengths, backend) for lengths in ([16_000, 16_000], [5000, 11_000], [9000, 4000])]
+    expected = [model(**batch).logits.cpu() for batch in batches]
+
+    def replayed(when: str) -> tuple[StaticRunner, str]:
+        runner = StaticRunner(model, Execution.best_for(backend, training=False))
+        actual = [runner(**batch).logits.cpu() for batch in batches]
+        if (distinct := len({bytes(logits.numpy()) for logits in actual})) < len(batches):
+            raise ArithmeticError(f"{len(batches)} different inputs gave only {distinct} different results {when}")
+        return runner, _agree(actual, expected, 2e-3)
+
+    def drop_the_others(*_: Any) -> None:
+        others.clear()
+        gc.collect()
+
+    others = [replayed("on replay")]
+    if backend.lazy:  # In the middle of the next capture, which is the worst moment.
+        model.base_model.feature_projection.register_forward_hook(drop_the_others)
+    return replayed("after other graphs were dropped")[1]
+
+
+def _replayed_decoding_is_exact(backend: Backend) -> str:
+    sizes = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0) | {"decoder_start_token_id": 1}
+    config = WhisperConfig(vocab_size=64, d_model=128, max_source_positions=50, init_std=0.2, **sizes, **tokens)
+    model = adapt_model(WhisperForConditionalGeneration(config)).eval().to(backend.device)
+    model.generation_config.update(max_length=10, suppress_tokens=[0], begin_suppress_tokens=None)
+    for _ in range(3):
+        features = (torch.randn(2, 80, 1) + torch.randn(2, 80, 100)).to(backend.device)
+        written = model.generate(features)
+        # Not the tokens themselves: rounding may decide a near tie either way.
+        with torch.no_grad():
+            logits = model(features, labels=written).logits.cpu()[..., 1:]
+        chosen = logits.take_along_dim((written.cpu()[..., None] - 1).clamp(min=0), -1)[..., 0]
+        result = _agree([chosen], [logits.amax(-1)], 2e-3)
+    return result
+
+
+_NO_REPLAY = "--no_graphs, and in training --use_hpu_graphs_for_inference False or --torch_compile False"
 _NO_GRAPHS = "--use_hpu_graphs_for_training False in lazy mode, --torch_compile False in eager mode"
 _CHECKS: list[tuple[str, Callable[[Backend], str], str]] = [
     ("attention in fp32", lambda backend: _attention(backend, torch.float32, 2e-3), "USE_FLASH_ATTENTION=0"),
@@ -186,4 +228,6 @@ _CHECKS: list[tuple[str, Callable[[Backend], str], str]] = [
     ("FusedClipNorm", _clip_norm, "--use_fused_clip_norm False"),
     ("padded steps equal stock on each clip", _replayed_step_is_exact, _NO_GRAPHS),
     ("repeated steps are random and static", _replayed_step_is_fresh, _NO_GRAPHS),
+    ("replayed inference follows its inputs", _replays_follow_their_inputs, _NO_REPLAY),
+    ("Whisper's replayed steps choose the best tokens", _replayed_decoding_is_exact, _NO_REPLAY),
 ]

@@ -32,6 +32,19 @@ def test_wavlm_uses_the_fused_kernel_wherever_its_bias_needs_no_gradient():
     assert run["FusedSDPA"] == 2
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+def test_huberts_batch_norm_stays_on_the_card_in_bf16(training, masked):
+    case = BY_ID["hubert-batch-norm"]
+    stock, ours = (model.train(training) for model in case.pair())
+    batch = {name: case.batch([9000, 9000])[name] for name in ["input_values", "attention_mask"][: 1 + masked]}
+    with watch() as run, torch.no_grad():
+        logits = ours.to("hpu", torch.bfloat16)(**on_card(batch)).logits
+    assert run["fallback"] == 0
+    expected = stock(**batch).logits
+    assert (logits.cpu() - expected).norm() < 0.05 * expected.norm()
+
+
 @pytest.mark.parametrize("recipe", ["classify", "pretrain"])
 def test_the_recipes_steps_never_touch_the_host(checkpoint, corpus, tmp_path, steps, recipe, caplog):
     flags = {"device": "hpu", "bf16": True, "max_steps": 4, "save_strategy": "no"} | ({} if is_lazy() else UNGRAPHED)

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import random
 
 import numpy as np
@@ -27,6 +28,14 @@ def ones(*shape, dtype=torch.float32, grad=False):
 
 def ints(values, dtype=torch.int64):
     return torch.tensor(values, dtype=dtype).to("hpu")
+
+
+@pytest.fixture(autouse=True)
+def no_graphs_left_to_the_collector():
+    """These tests use the bridge's wrappers with no guard."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def capture(action):
@@ -74,7 +83,12 @@ DOCUMENTED = {
 
 UNVERIFIED = {
     "never -inf": lambda: sdpa(torch.tensor([[[[0, -torch.inf]]]]).to("hpu")),
-    "fully masked": lambda: sdpa(ints([[[[0, 0]]]], torch.bool)),
+    "fully masked": lambda: sdpa(-1e9 * ones(1, 1, 1, 2)),
+    "least of the dtype": lambda: sdpa(torch.tensor([[[[0, torch.finfo().min]]]]).to("hpu")),
+    "bool mask only in inference": lambda: sdpa(ints([[[[1, 1]]]], torch.bool), grad=True),
+    "with recompute on": lambda: sdpa(ints([[[[1, 1]]]], torch.bool), 0.0, False, None, "None", False),
+    "a mask for each row": lambda: FusedSDPA.apply(*ones(3, 2, 1, 2, 4), ones(1, 1, 2, 2)),
+    "float64": lambda: ones(2).double(),
     "both a mask and is_causal": lambda: sdpa(ints([[[[1, 1]]]], torch.bool), 0.0, True),
     "valid class ids": lambda: ctc((1, -100), 4, 1),
     "empty targets": lambda: ctc((1, 2), 4, 0),
@@ -91,7 +105,7 @@ UNVERIFIED = {
 }
 
 NO_KERNEL = {
-    "float64": lambda x: x.double(),
+    "batch norm cast to bf16": lambda x: F.batch_norm(x.bfloat16(), *x.bfloat16()),
     "complex": lambda x: x.to(torch.complex64),
     "cummax": lambda x: x.cummax(0),
     "F.unfold": lambda x: F.unfold(x[None, None], 1),
@@ -189,6 +203,52 @@ def test_int64_is_held_in_32_bits_in_lazy_mode():
     assert (ints([2**30]) * 4).item() == ints([2**32]).item() == (0 if is_lazy() else 2**32)
 
 
+def test_float64_is_held_in_32_bits():
+    assert torch.tensor(0.1, dtype=torch.float64).to("hpu").cpu().item() == torch.tensor(0.1).item() != 0.1
+
+
+def test_fused_adamw_counts_the_steps_in_which_a_group_has_any_gradient():
+    early, late, idle = parameter(), parameter(), parameter()
+    optimizer = FusedAdamW([{"params": [early, late]}, {"params": [idle]}], lr=1.0)
+    gradient, late.grad, idle.grad = late.grad, None, None
+    for _ in range(1000):
+        optimizer.step()
+    late.grad = gradient
+    optimizer.step()
+    assert [group.get("step") for group in optimizer.param_groups] == [1001, None]
+    assert optimizer.state[late]["step"] == 0
+    assert 1 - late[0].item() == pytest.approx(0.1 * (1 - 0.999**1001) ** 0.5 / 0.001**0.5, rel=1e-3)  # Not 1.
+
+
+def test_scratch_memory_runs_out_in_words_of_its_own(monkeypatch):
+    x = ones(2)
+    monkeypatch.setattr(card, "workspace", 0)
+    with pytest.raises(RuntimeError, match="PT_SYNHELPER workspace Allocation of size"):
+        x.exp().cpu()
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="earlier releases pass the path alone")
+def test_torchs_way_of_writing_a_trace_fails(tmp_path):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.HPU]) as profile:
+        ones(2).exp()
+    with pytest.raises(TypeError):
+        profile.export_chrome_trace(str(tmp_path / "trace.json"))
+
+
+@eager
+def test_a_compiled_graph_has_random_state_that_only_torchs_manual_seed_resets():
+    x, draw = ones(4), torch.compile(lambda x: x * torch.rand_like(x), backend="hpu_backend")
+    torch.manual_seed(3)
+    states = torch.get_rng_state(), hpu.get_rng_state()
+    first = draw(x).tolist()
+    assert not torch.equal(torch.get_rng_state(), states[0]) and torch.equal(hpu.get_rng_state(), states[1])
+    hpu.manual_seed(3)
+    torch.set_rng_state(states[0])
+    assert draw(x).tolist() != first
+    torch.manual_seed(3)
+    assert draw(x).tolist() == first
+
+
 def test_autocast_has_its_own_lists():
     x, low = ones(2, 2), ones(2, 2, dtype=torch.bfloat16)
     with torch.autocast("hpu", torch.bfloat16):
@@ -256,6 +316,33 @@ class TestGraphs:
         module.factor = 100
         module(3 * ones(2))
         assert (len(module.calls), first.tolist(), output.tolist()) == (1, [3, 3], [6, 6])
+
+    def test_freeing_any_graph_silently_ends_the_capture_in_progress(self):
+        dropped, module = [hpu.wrap_in_hpu_graph(Scale())], Scale().requires_grad_(False)
+        dropped[0](ones(2))
+        scale = module.forward
+        module.forward = lambda x: (dropped.clear(), gc.collect(), scale(x))[-1]
+        hpu.wrap_in_hpu_graph(module)
+        assert [module(value * ones(2)).tolist() for value in (1, 5)] == [[2, 2], [2, 2]]
+
+    def test_a_forward_that_raises_leaves_its_capture_open_and_its_dry_run_for_good(self):
+        with pytest.raises(TypeError) as caught:
+            hpu.wrap_in_hpu_graph(Scale(), disable_tensor_cache=True)(None)
+        with pytest.raises(DocumentedError, match="already running"):
+            capture(list)
+        del caught
+        gc.collect()
+        with pytest.raises(UnverifiedError, match="dry run"):
+            ones(2).cpu()
+        capture(list)
+        assert ones(2).tolist() == [1, 1]
+
+    def test_a_capture_and_a_replay_switch_dynamic_shapes_off(self):
+        module = hpu.wrap_in_hpu_graph(Scale())
+        for _ in range(2):
+            hpu.enable_dynamic_shape()
+            module(ones(2))
+            assert not hpu.get_dynamic_shape_status()
 
     def test_a_replay_draws_afresh_on_the_card(self):
         module = hpu.wrap_in_hpu_graph(Scale().requires_grad_(False))

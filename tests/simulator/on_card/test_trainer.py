@@ -149,7 +149,7 @@ def test_every_fused_kernel_is_on_by_default_and_can_be_switched_off(tmp_path, c
 def test_flags_reach_the_bridge(tmp_path):
     flags = {"flash_attention_recompute": True, "flash_attention_fast_softmax": True, "pipelining_fwd_bwd": True}
     model = stock_model()
-    trainer = trainer_for(tmp_path, model, GaudiConfig(use_dynamic_shapes=True), max_steps=1, **flags)
+    trainer = trainer_for(tmp_path, model, max_steps=1, **flags)
     with watch() as training:
         trainer.train()
     with watch() as evaluation:
@@ -157,7 +157,16 @@ def test_flags_reach_the_bridge(tmp_path):
     assert training["FusedSDPA none, recompute"] == training["FusedSDPA"] > 0
     assert evaluation["FusedSDPA fast, recompute"] == evaluation["FusedSDPA"] > 0
     assert training["mark_step"] == 3 * is_lazy()
-    assert torch.hpu.get_dynamic_shape_status() == is_lazy()
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_dynamic_shapes_are_on_or_the_log_says_why_not(tmp_path, caplog, graphs):
+    config = GaudiConfig(use_dynamic_shapes=True)
+    trainer_for(tmp_path, stock_model(), config, max_steps=1, **({} if graphs else UNGRAPHED)).train()
+    is_on = is_lazy() and not graphs
+    assert torch.hpu.get_dynamic_shape_status() == is_on
+    assert caplog.text.count("use_dynamic_shapes has no effect") == (not is_on)
+    torch.hpu.disable_dynamic_shape()
 
 
 def test_an_empty_parameter_group_never_reaches_fused_adamw(tmp_path):
@@ -170,7 +179,9 @@ def test_an_empty_parameter_group_never_reaches_fused_adamw(tmp_path):
 
 def test_the_log_has_the_cards_counters_and_the_profiler_writes_traces(checkpoint, corpus, tmp_path):
     flags = {"profiling_warmup_steps": 1, "profiling_steps": 1, "profiling_steps_eval": 1, "logging_steps": 1}
-    finetune(checkpoint, corpus, tmp_path, "hpu", max_steps=4, **flags | FAST)
+    with watch() as run:
+        finetune(checkpoint, corpus, tmp_path, "hpu", max_steps=4, **flags | FAST)
+    assert run["trace"] == 2
     entries = json.loads((tmp_path / "trainer_state.json").read_text())["log_history"]
     assert entries[0]["graph_compilations"] > 0
     assert {(entry["total_memory_available (GB)"], entry["cpu_fallbacks"]) for entry in entries} == {
@@ -194,6 +205,14 @@ def test_running_out_of_memory_names_the_flags_that_help(checkpoint, corpus, tmp
     assert ("--max_graphs" in line) == is_lazy()
 
 
+def test_running_out_of_scratch_memory_is_recognised_too(checkpoint, corpus, monkeypatch, capsys):
+    monkeypatch.setattr(card, "workspace", 0)
+    monkeypatch.setattr(card, "queue", [])
+    assert main(["transcribe", str(corpus / "clip00.wav"), f"--model={checkpoint}", "--dtype=float32"]) == 2
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert "ran out of memory" in line and "workspace Allocation" in line and "--batch_size" in line
+
+
 def test_a_callers_ragged_batches_meet_a_bounded_set_of_shapes(tmp_path):
     dataset = examples(torch.randint(1000, 40_000, (41,)).tolist())
     trainer = trainer_for(tmp_path, stock_model(), dataset=dataset, per_device_train_batch_size=2, num_train_epochs=1)
@@ -215,7 +234,7 @@ def test_a_custom_loss_sees_the_callers_own_batch(tmp_path, caplog):
 
 
 def test_a_resumed_run_ends_where_an_unbroken_one_does(checkpoint, corpus, tmp_path):
-    flags = RANDOMNESS | FAST | {"max_steps": 5, "save_steps": 3, "learning_rate": 1e-2, "do_train": True}
+    flags = RANDOMNESS | UNGRAPHED | {"max_steps": 5, "save_steps": 3, "learning_rate": 1e-2, "do_train": True}
     finetune(checkpoint, corpus, tmp_path, "hpu", **flags)
     unbroken = (tmp_path / "model.safetensors").read_bytes()
     finetune(checkpoint, corpus, tmp_path, "hpu", resume_from_checkpoint=tmp_path / "checkpoint-3", **flags)

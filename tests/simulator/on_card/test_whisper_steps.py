@@ -17,7 +17,7 @@ def test_20_clips_of_unseen_lengths_capture_nothing_and_read_once_in_8_tokens(tm
     transcriber = Transcriber.from_pretrained(write_whisper(tmp_path, untimed=False), batch_size=4)
     with watch() as first:
         transcriber([np.random.randn(4000)] * 4)
-    greedy = transcriber.model.greedy
+    greedy = transcriber._engine._greedy
     greedy.steps = 0
     with watch() as later:
         for lengths in ([*range(500, 16_000, 900)], [777], [20_000]):

@@ -1,5 +1,6 @@
 """The simulated card's state, and the counters that tests read."""
 
+import math
 import os
 import random
 from collections import Counter
@@ -26,11 +27,18 @@ class Card:
     """False enforces only documented errors."""
     initialized: bool = False
     events: Counter = field(default_factory=Counter)
-    """host_read, mask_write, capture, replay, uncaptured, mark_step, recipe, dynamo_graph, and each fused kernel."""
+    """host_read, mask_write, capture, replay, uncaptured, graph freed, mark_step, recipe, dynamo_graph, each kernel."""
     fallbacks: Counter = field(default_factory=Counter)
     generator: torch.Generator = field(default_factory=torch.Generator)
     tape: list | None = None
     """The operations of the graph that is being captured."""
+    dry_run: bool = False
+    """Whether recipes are recorded without being run. Only the end of a capture switches it off."""
+    dynamic_shapes: bool = False
+    compiled_generators: dict = field(default_factory=dict)
+    """The random state of each compiled graph that has run since `torch.manual_seed`."""
+    workspace: float = math.inf
+    """The most operations that a recipe finds scratch memory for."""
     queue: list = field(default_factory=list)
     recipes: set = field(default_factory=set)
 
@@ -51,12 +59,19 @@ class Card:
 
     def launch(self):
         if self.queue:
-            recipe, self.queue = hash(tuple(self.queue)), []
+            recipe, size, self.queue = hash(tuple(self.queue)), len(self.queue), []
+            if size > self.workspace:
+                raise RuntimeError(
+                    "Graph launch failed.\n"
+                    f"[Rank:0] FATAL ERROR :: MODULE:PT_SYNHELPER workspace Allocation of size ::{size} failed!"
+                )
             self.events["recipe"] += recipe not in self.recipes
             self.recipes.add(recipe)
 
     def host_read(self, what):
         self.frozen_if_capturing(f"a host read ({what})")
+        if self.dry_run and self.tape is None:
+            self.unverified("after a dry run that never ended, the host would read values that were not computed")
         self.events["host_read"] += 1
         self.launch()
 

@@ -33,4 +33,26 @@ def _runnable(traced, _):
         if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
             node.target = torch.ops.aten.reshape.default
     traced.recompile()
-    return make_boxed_func(traced.forward)
+    draws = any(map(_is_random, traced.graph.nodes))
+    return make_boxed_func(_with_its_own_generator(traced.forward) if draws else traced.forward)
+
+
+def _is_random(node):
+    if str(node.target) == "hpu.sdpa.default":
+        return node.args[4] > 0  # Its dropout.
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _with_its_own_generator(run):
+    """The first launch takes a seed from the host's generator. Only `torch.manual_seed` makes it take another."""
+
+    def launch(*args):
+        if run not in card.compiled_generators:
+            card.compiled_generators[run] = torch.Generator().manual_seed(int(torch.randint(2**31 - 1, ())))
+        shared, card.generator = card.generator, card.compiled_generators[run]
+        try:
+            return run(*args)
+        finally:
+            card.generator = shared
+
+    return launch

@@ -125,6 +125,8 @@ def _refill(buffers, values):
 def _truncate(tensor):
     if tensor.dtype == torch.int64 and operators.holds_int64_in_32_bits():
         tensor.copy_(tensor.int())
+    elif tensor.dtype == torch.float64:
+        tensor.copy_(tensor.float())
 
 
 def _map(function, value):

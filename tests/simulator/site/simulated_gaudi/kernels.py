@@ -27,8 +27,8 @@ def sdpa(
     card.events[f"FusedSDPA {variant}"] += 1
     scores = q.float() @ k.float().mT * scale
     if mask is not None:
-        if mask.is_floating_point() and mask.isinf().any():
-            card.unverified("FusedSDPA is tested with -1e9 in masks, never -inf")
+        if mask.is_floating_point() and (mask < -2e9).any():
+            card.unverified("FusedSDPA is tested with -1e9 in masks, never -inf or the least of the dtype")
         if not (mask if mask.dtype == torch.bool else mask > -1e4).any(-1).all():
             card.unverified("FusedSDPA is untested on a fully masked row")
         scores = scores.masked_fill(~mask, -1e9) if mask.dtype == torch.bool else scores + mask

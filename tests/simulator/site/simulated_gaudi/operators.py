@@ -37,6 +37,8 @@ def check(name, args, kwargs, tensors):
         raise DocumentedError(f"{name}: expected all tensors to be on the same device, but found hpu:0 and cpu")
     if not _has_kernel(name, args, kwargs, {tensor.dtype for tensor in on_card}):
         _fall_back(name)
+    if any(tensor.dtype == torch.float64 for tensor in on_card):
+        card.unverified("float64 is silently held as fp32")
     if on_card and (name, on_card[0].dtype) in _UNLISTED:
         card.unverified(f"{name} on {on_card[0].dtype} is in no operator table of the oldest bridge")
 
@@ -52,7 +54,7 @@ def check(name, args, kwargs, tensors):
 
 
 def _has_kernel(name, args, kwargs, dtypes):
-    if name in _NO_KERNEL or any(dtype == torch.float64 or dtype.is_complex for dtype in dtypes):
+    if name in _NO_KERNEL or any(dtype.is_complex for dtype in dtypes):
         return False
     if GENERATION == "GAUDI" and torch.float16 in dtypes:
         return False
@@ -60,6 +62,8 @@ def _has_kernel(name, args, kwargs, dtypes):
         dim = kwargs.get("dim", -1) % args[0].ndim
         if dim == 0 or args[0].shape[dim] > 37:
             return False
+    if "batch_norm" in name and "backward" not in name:  # The weight, the bias and the running statistics.
+        return all(each.dtype == torch.float32 for each in args[1:5] if isinstance(each, torch.Tensor))
     if name == "where" and args[0].dtype != torch.bool:
         return False
     return name not in _DTYPES or args[0].dtype in _DTYPES[name]

@@ -1,8 +1,10 @@
 """What the bridge changes in torch itself."""
 
 import enum
+import functools
 
 import torch
+from simulated_gaudi.card import card
 from simulated_gaudi.settings import is_lazy
 
 
@@ -18,6 +20,7 @@ def install():
     # The engine's thread for this device would call back into Python while the interpreter shuts down.
     torch.autograd.set_multithreading_enabled(False)
     _replace_profiler()
+    _replace_manual_seed()
     if is_lazy():
         torch.nn.modules.module.register_module_module_registration_hook(_name_child)
 
@@ -33,8 +36,24 @@ def _no_change(*_):
     return None
 
 
+def _replace_manual_seed():
+    seed_all = torch.manual_seed
+
+    @functools.wraps(seed_all)
+    def manual_seed(seed):
+        card.compiled_generators.clear()
+        return seed_all(seed)
+
+    torch.manual_seed = manual_seed
+
+
 def _replace_profiler():
     host_only = [torch.profiler.ProfilerActivity.CPU]
+
+    class Recorder(torch.autograd.profiler.profile):
+        def export_chrome_trace(self, path):  # torch 2.13 passes it more.
+            super().export_chrome_trace(path)
+            card.events["trace"] += 1
 
     class profile(torch.profiler.profile):
         def __init__(self, *, activities=(), debug_activities=None, **options):
@@ -43,3 +62,4 @@ def _replace_profiler():
             super().__init__(activities=host_only, **options)
 
     torch.profiler.profile, torch.profiler.ProfilerActivity = profile, ProfilerActivity
+    torch.autograd.profiler.profile = Recorder

@@ -49,6 +49,10 @@ class FusedSDPA(torch.autograd.Function):
         _require(not (return_dropout_mask and recompute), "return_dropout_mask needs recompute off")
         if attn_mask is not None and is_causal:
             card.unverified("FusedSDPA is untested with both a mask and is_causal")
+        if attn_mask is not None and attn_mask.dtype == torch.bool and (training or not recompute):
+            card.unverified("FusedSDPA is tested with a bool mask only in inference with recompute on")
+        if attn_mask is not None and attn_mask.ndim == q.ndim and len(attn_mask) != len(q):
+            card.unverified("FusedSDPA is tested only with a mask for each row of the batch")
         if valid_seq_len is not None or return_attn_probs or return_dropout_mask:
             raise NotImplementedError("the simulated card returns the output only, over the whole sequence")
 

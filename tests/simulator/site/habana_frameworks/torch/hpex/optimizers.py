@@ -28,12 +28,14 @@ class FusedAdamW(torch.optim.Optimizer):
             if not group["params"]:
                 card.unverified("an empty parameter group is reported to crash FusedAdamW")
             mark_step_if_lazy()
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if not weights:
+                continue
             group["step"] = count = group.get("step", 0) + 1
             first, second = group["betas"]
-            correction = math.sqrt(1 - second**count) / (1 - first**count) if group["bias_correction"] else 1
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._update(weight, group, group["lr"] * correction)
+            correction = math.sqrt(1 - second**count) / (1 - first**count)
+            for weight in weights:
+                self._update(weight, group, group["lr"] * (correction if group.get("bias_correction", True) else 1))
         mark_step_if_lazy()
 
     def _update(self, weight, group, step_size):

@@ -26,7 +26,7 @@ __all__ = [
     "wrap_in_hpu_graph",
 ]
 
-_switches = {"dynamic_shapes": False, "recompute_sdp": True}
+_switches = {"recompute_sdp": True}
 
 
 class Stream:
@@ -94,15 +94,15 @@ def synchronize():
 
 
 def enable_dynamic_shape():
-    _switches["dynamic_shapes"] = True
+    card.dynamic_shapes = True
 
 
 def disable_dynamic_shape():
-    _switches["dynamic_shapes"] = False
+    card.dynamic_shapes = False
 
 
 def get_dynamic_shape_status():
-    return _switches["dynamic_shapes"]
+    return card.dynamic_shapes
 
 
 def enable_recompute_sdp(enabled):

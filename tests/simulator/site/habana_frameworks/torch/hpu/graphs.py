@@ -22,22 +22,30 @@ class HPUGraph:
         if card.tape is not None:
             raise DocumentedError("a capture is already running")
         card.launch()
-        card.tape, self._host_state = [], host_random_state()
+        card.tape, card.dry_run, card.dynamic_shapes = self._tape, dry_run, False
+        self._host_state = host_random_state()
 
     def capture_end(self):
-        self._tape, card.tape = card.tape, None
-        card.launch()
+        card.launch()  # If this fails, the capture stays open.
+        card.tape, card.dry_run = None, False
         if host_random_state() != self._host_state:
             card.unverified("a random draw on the host during capture would be frozen into the graph")
 
     def replay(self, asynchronous=False):
         card.launch()
+        card.dynamic_shapes = False
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for operation in self._tape:
                 operation()
 
     def reset(self):
-        self._tape = []
+        """Ends the capture in progress, whichever graph's it is, and says nothing."""
+        card.events["graph freed"] += 1
+        self._tape, card.tape = [], None
+
+    def __del__(self):
+        if hasattr(self, "_tape"):
+            self.reset()
 
 
 @contextmanager
@@ -45,10 +53,8 @@ def graph(hpu_graph, stream=None, dry_run=False):
     hpu_graph.capture_begin(dry_run)
     try:
         yield
-    except BaseException:
-        card.tape = None
-        raise
-    hpu_graph.capture_end()
+    finally:
+        hpu_graph.capture_end()
 
 
 def _key(value):
@@ -102,8 +108,9 @@ def wrap_in_hpu_graph(module, asynchronous=False, disable_tensor_cache=False, dr
             return original(*args, **kwargs)
         if key not in cache:
             recorded = HPUGraph()
-            with graph(recorded):
-                outputs = original(*args, **kwargs)
+            recorded.capture_begin(dry_run or disable_tensor_cache)
+            outputs = original(*args, **kwargs)  # If this raises, the capture stays open.
+            recorded.capture_end()
             cache[key] = recorded, _tensors((args, kwargs)), outputs
             card.events["capture"] += 1
             return outputs
