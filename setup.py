@@ -10,7 +10,7 @@ EXTRAS = {
     "lora": ["peft>=0.15"],
     "plot": ["matplotlib"],
     "tensorboard": ["tensorboard"],
-    "video": ["av>=13"],
+    "video": [],  # PyAV comes with the package. The name still installs.
 }
 TEST = [*(package for extra in EXTRAS.values() for package in extra), "hypothesis", "pytest", "pytest-xdist", "scipy"]
 
@@ -28,6 +28,8 @@ setup(
         "torch>=2.6.0a0",
         "transformers>=4.55",
         "accelerate>=1.7",
+        "av>=13",
+        "charset-normalizer>=3.3",
         "huggingface_hub",
         "jiwer>=4",
         "numpy>=1.23",
@@ -39,6 +41,6 @@ setup(
         "tqdm",
     ],
     extras_require=EXTRAS
-    | {"benchmark": ["onnx", "onnxruntime", "openvino"], "test": TEST, "dev": [*TEST, "mypy", "ruff", "types-tqdm"]},
+    | {"benchmark": ["onnx", "onnxruntime", "openvino"], "test": TEST, "dev": [*TEST, "import-linter", "mypy", "ruff", "types-tqdm"]},
     entry_points={"console_scripts": ["optimum-gaudi = optimum_gaudi.cli:main"]},
 )

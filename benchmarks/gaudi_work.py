@@ -6,10 +6,10 @@ Usage: python benchmarks/gaudi_work.py CORPUS
 import sys
 
 from optimum_gaudi.checkpoints import Checkpoint
-from optimum_gaudi.data.audio import sample_count
-from optimum_gaudi.data.buckets import plan_buckets
-from optimum_gaudi.data.corpus import Corpus, ReadOptions
-from optimum_gaudi.recipes.benchmark.work import forward_flops, training_flops
+from optimum_gaudi.data.audio.waveforms import sample_count
+from optimum_gaudi.data.batching.buckets import plan_buckets
+from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
+from optimum_gaudi.tools.benchmark.work import forward_flops, training_flops
 
 
 def main(data: str) -> None:

@@ -21,9 +21,9 @@ from pathlib import Path
 
 import soundfile
 
-from optimum_gaudi.data.audio import load, sample_count
-from optimum_gaudi.data.buckets import plan_buckets
-from optimum_gaudi.data.corpus import Corpus, ReadOptions
+from optimum_gaudi.data.audio.waveforms import load, sample_count
+from optimum_gaudi.data.batching.buckets import plan_buckets
+from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 
 COMMAND = ("-m", "optimum_gaudi")
 

@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
 from optimum_gaudi import Transcriber
-from optimum_gaudi.data.audio import load
-from optimum_gaudi.data.corpus import Corpus, ReadOptions
+from optimum_gaudi.data.audio.waveforms import load
+from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 
 MODEL = "openai/whisper-tiny"
 

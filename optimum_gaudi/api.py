@@ -5,10 +5,11 @@ from dataclasses import fields
 from typing import Any
 
 from .checkpoints import Checkpoint
-from .data.corpus import ReadOptions
+from .data.corpora.corpus import ReadOptions
 from .errors import UsageError
+from .inference.jobs import commands
 from .inference.transcriber import Transcriber
-from .recipes import ctc, seq2seq, transcription
+from .recipes import ctc, seq2seq
 
 
 def finetune(
@@ -42,4 +43,4 @@ def evaluate(
         return model if isinstance(model, Transcriber) else Transcriber.from_pretrained(model)
 
     options = ReadOptions(audio_column=audio_column_name, text_column=text_column_name)
-    return transcription.evaluate(data, load, options, split=split, normalization=normalization)
+    return commands.evaluate(data, load, options, split=split, normalization=normalization)

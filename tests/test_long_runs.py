@@ -13,7 +13,7 @@ from transformers import AutoProcessor, WhisperForConditionalGeneration
 
 from optimum_gaudi import Transcriber, evaluate
 from optimum_gaudi.cli import main
-from optimum_gaudi.data.corpus import Corpus, ReadOptions
+from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 
 from .cli.test_other_recipes import classify
 from .helpers import REAL_MODEL, ROOT, finetune, finetune_command, read_all

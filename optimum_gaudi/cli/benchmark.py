@@ -35,8 +35,8 @@ def add_command(commands: Any) -> Parser:
 
 def _run(options: argparse.Namespace) -> None:
     from ..errors import UsageError
-    from ..inference.output import check_writable_folder
-    from ..recipes.benchmark import Setting, benchmark
+    from ..inference.jobs.output import check_writable_folder
+    from ..tools.benchmark import Setting, benchmark
 
     demo, to_file = Path(__file__).parents[2] / "examples/demo/corpus", options.json not in (None, Path("-"))
     if options.data is None and not demo.is_dir():

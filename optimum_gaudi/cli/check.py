@@ -29,7 +29,7 @@ def add_command(commands: Any) -> Parser:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from ..recipes.check import Batching, check
+    from ..tools.check import Batching, check
 
     limits = (options.min_duration_in_seconds, options.max_duration_in_seconds)
     batching = Batching(options.per_device_train_batch_size, options.batch_seconds, options.max_graphs, *limits)

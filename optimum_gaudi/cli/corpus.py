@@ -20,7 +20,7 @@ def add_corpus_flags(parser: Parser, with_text: bool) -> None:
 
 
 def read_options(options: argparse.Namespace) -> Any:
-    from ..data.corpus import ReadOptions
+    from ..data.corpora.corpus import ReadOptions
 
     return ReadOptions(
         needs="text" if "text_column_name" in options else None,

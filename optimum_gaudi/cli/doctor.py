@@ -17,7 +17,7 @@ def add_command(commands: Any) -> Parser:
 
 def _run(options: argparse.Namespace) -> int:
     from ..backends import select_backend
-    from ..recipes.doctor import describe_machine, run_checks
+    from ..tools.doctor import describe_machine, run_checks
 
     backend = select_backend(options.device)
     machine, results = describe_machine(backend), []

@@ -85,7 +85,7 @@ def _loader(options: argparse.Namespace) -> Callable[[], Any]:
 
 
 def _transcribe(options: argparse.Namespace) -> int:
-    from ..recipes.transcription import transcribe
+    from ..inference.jobs.commands import transcribe
 
     options.timestamps |= (options.format or getattr(options.output, "suffix", "")[1:].lower()) in ("srt", "vtt")
     model = str(Path(options.model).resolve()) if Path(options.model).exists() else options.model
@@ -104,7 +104,7 @@ def _transcribe(options: argparse.Namespace) -> int:
 
 
 def _evaluate(options: argparse.Namespace) -> int:
-    from ..recipes.transcription import evaluate
+    from ..inference.jobs.commands import evaluate
 
     passed_on = {name: getattr(options, name) for name in ("split", "normalization", "worst", "output", "overwrite")}
     result = evaluate(options.data, _loader(options), read_options(options), **passed_on)

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from .audio import Waveform, check_channel, convert, sample_count
-from .decoders import AudioError, Decoder, open_audio
+from .audio.decoders import AudioError, Decoder, open_audio
+from .audio.waveforms import Waveform, check_channel, convert, sample_count
 
 TOLERANCE_SECONDS = 0.1
 """Codecs pad, and manifests round, by less than this."""

@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from ..backends import Backend
-from ..data.audio import Clip, sample_count
-from ..data.batching import FILLER, Slot, SpeechDataset
-from ..data.buckets import Shape
-from ..data.decoders import AudioError
-from ..data.threads import prefetched
-from ..runner import Execution
+from ..data.audio.decoders import AudioError
+from ..data.audio.waveforms import Clip, sample_count
+from ..data.batching.buckets import Shape
+from ..data.batching.loading import FILLER, Slot, SpeechDataset
+from ..data.batching.threads import prefetched
+from ..execution.runner import Execution
 from .transcript import Transcript
 
 STATIC_ROWS = 8

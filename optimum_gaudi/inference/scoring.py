@@ -8,7 +8,7 @@ from typing import Any
 import jiwer
 import regex
 
-from ..data.vocabulary import clean
+from ..data.text.vocabulary import clean
 from ..errors import UsageError
 from .transcript import UNSPACED, join_words
 

@@ -12,17 +12,17 @@ from ..adapter import ensure_adapted
 from ..backends import select_backend
 from ..backends.cuda import check_graphs_on
 from ..checkpoints import Checkpoint
-from ..data.audio import ArrayClip, Clip
-from ..data.corpus import Corpus, ReadOptions
-from ..data.decoders import AudioError
+from ..data.audio.decoders import AudioError
+from ..data.audio.waveforms import ArrayClip, Clip
+from ..data.corpora.corpus import Corpus, ReadOptions
 from ..data.utterance import Utterance
 from ..errors import UsageError, some_of
+from ..execution.runner import Execution
 from ..models.port import static_head
-from ..runner import Execution
-from .ctc import CTCEngine
+from .ctc.engine import CTCEngine
 from .engine import Engine
 from .transcript import Transcript
-from .whisper import WhisperEngine
+from .whisper.engine import WhisperEngine
 
 
 class Transcriber:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..data.corpus import ReadOptions
+from ..data.corpora.corpus import ReadOptions
 from ..errors import UsageError
-from ..training.fields import option
+from ..training.setup.fields import option
 
 
 @dataclass(kw_only=True)

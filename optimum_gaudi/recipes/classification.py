@@ -7,15 +7,15 @@ from typing import Any
 from transformers import AutoModelForAudioClassification, set_seed
 
 from ..checkpoints import Checkpoint
-from ..data.batching import SpeechDataset
-from ..data.corpus import Corpus, ReadOptions
-from ..data.screening import MAX_TRAINING_SECONDS, Finding
+from ..data.batching.loading import SpeechDataset
+from ..data.corpora.corpus import Corpus, ReadOptions
+from ..data.corpora.screening import MAX_TRAINING_SECONDS, Finding
 from ..data.utterance import Utterance
 from ..errors import UsageError, some_of
 from ..log import logger
 from ..training.arguments import GaudiTrainingArguments
 from ..training.classification import ClassifierTrainer
-from ..training.fields import option
+from ..training.setup.fields import option
 from .arguments import CorpusArguments
 from .clips import Clips, screened, select_clips
 from .lora import LoraArguments, with_lora

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..data.corpus import Corpus, ReadOptions
-from ..data.screening import (
+from ..data.corpora.corpus import Corpus, ReadOptions
+from ..data.corpora.screening import (
     MAX_TRAINING_SECONDS,
     Finding,
     by_problem,

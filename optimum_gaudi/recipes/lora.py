@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import UsageError, first_line, import_extra
 from ..log import logger
-from ..training.fields import option
+from ..training.setup.fields import option
 
 
 @dataclass(kw_only=True)

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from ..errors import UsageError
-from ..inference.output import check_writable_folder
-from ..training import checkpoint_store
+from ..inference.jobs.output import check_writable_folder
+from ..training.checkpoints import store
 
 # Everything that a run may write beside its checkpoints.
 _RUN_FILE = re.compile(
@@ -18,7 +18,7 @@ _RUN_FILE = re.compile(
 def check_output_folder(folder: Path, overwrite: bool, resume: str | bool | None) -> None:
     """Refuse a folder that holds a run, unless that run is to be replaced or continued. Changes nothing."""
     check_writable_folder(folder, "--output_dir")
-    found = checkpoint_store.checkpoints_in(folder) + _entries(folder, _RUN_FILE)
+    found = store.checkpoints_in(folder) + _entries(folder, _RUN_FILE)
     if found and not overwrite and not resume:
         raise UsageError(
             f"{folder} already holds a run ({found[0].name}). Choose another --output_dir, replace the run with "
@@ -31,10 +31,8 @@ def forget_earlier_run(folder: Path, keep: Path) -> None:
 
     Left in place they would pass for the new run's, and checkpoint rotation would delete the new ones first.
     """
-    checkpoint_store.recover(folder)
-    checkpoint_store.delete(
-        *(old for old in checkpoint_store.checkpoints_in(folder) if old.resolve() != keep.resolve())
-    )
+    store.recover(folder)
+    store.delete(*(old for old in store.checkpoints_in(folder) if old.resolve() != keep.resolve()))
     for results in _entries(folder, re.compile(r"(all|train|eval)_results\.json")):
         results.unlink()
 

@@ -9,14 +9,14 @@ from transformers import Wav2Vec2FeatureExtractor, Wav2Vec2ForPreTraining, set_s
 from ..adapter import adapt_model
 from ..checkpoints import Checkpoint
 from ..compat import unpartitioned
-from ..data.batching import SpeechDataset
-from ..data.screening import MAX_TRAINING_SECONDS
+from ..data.batching.loading import SpeechDataset
+from ..data.corpora.screening import MAX_TRAINING_SECONDS
 from ..data.utterance import Utterance
 from ..errors import UsageError, some_of
 from ..log import logger
 from ..training.arguments import GaudiTrainingArguments
-from ..training.fields import option
 from ..training.pretraining import PretrainingTrainer
+from ..training.setup.fields import option
 from .arguments import CorpusArguments
 from .clips import out_of_bounds, select_clips
 from .model_card import RunDescription

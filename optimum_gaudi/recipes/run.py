@@ -4,11 +4,11 @@ import copy
 from functools import partial
 from pathlib import Path
 
-from ..data.batching import SpeechDataset
+from ..data.batching.loading import SpeechDataset
 from ..log import logger
 from ..training.arguments import GaudiTrainingArguments
-from ..training.bucketed import BucketedTrainer, plan_dataset
-from ..training.checkpoint_store import explained_if_unwritable
+from ..training.batches.planned import BucketedTrainer, plan_dataset
+from ..training.checkpoints.store import explained_if_unwritable
 from .arguments import CorpusArguments
 from .clips import Clips
 from .model_card import RunDescription, write_model_card

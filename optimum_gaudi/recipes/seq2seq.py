@@ -11,16 +11,16 @@ import torch
 from transformers import AutoModelForSpeechSeq2Seq, Seq2SeqTrainer, WhisperProcessor, set_seed
 
 from ..checkpoints import Checkpoint
-from ..data.audio import load
-from ..data.decoders import AudioError
-from ..data.features import MelDataset
-from ..data.screening import Finding
+from ..data.audio.decoders import AudioError
+from ..data.audio.waveforms import load
+from ..data.batching.features import MelDataset
+from ..data.corpora.screening import Finding
 from ..data.utterance import Utterance
 from ..errors import UsageError, some_of
 from ..log import logger
 from ..models.whisper.prompts import DETECT, prompt_for
-from ..training.fields import option
 from ..training.seq2seq import GaudiSeq2SeqTrainingArguments, WhisperTrainer
+from ..training.setup.fields import option
 from .arguments import TranscribedCorpusArguments
 from .clips import limit_durations, select_clips
 from .lora import LoraArguments, with_lora

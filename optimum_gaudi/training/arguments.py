@@ -13,9 +13,9 @@ from ..backends.options import environment_switch
 from ..compat import CHECKPOINTING_MAY_BE_REENTRANT, STOCK_ARGUMENT_DEFAULTS, accelerate_settings
 from ..errors import UsageError
 from ..models.attention import FUSED_SDPA
-from .distributed import check_sharding
-from .fields import option, switch
-from .legacy_arguments import LegacyArguments
+from .setup.distributed import check_sharding
+from .setup.fields import option, switch
+from .setup.legacy_arguments import LegacyArguments
 
 
 @dataclass

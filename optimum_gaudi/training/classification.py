@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..data.batching import SpeechDataset
-from .bucketed import BucketedTrainer
+from ..data.batching.loading import SpeechDataset
+from .batches.planned import BucketedTrainer
 
 
 class ClassifierTrainer(BucketedTrainer):

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..data.batching import SpeechDataset
+from ..data.batching.loading import SpeechDataset
 from ..inference.scoring import error_rates
 from ..log import logger
 from ..models.port import unwrapped
-from .bucketed import BucketedTrainer
+from .batches.planned import BucketedTrainer
 
 # Trained models give the blank half to four fifths of their frames.
 _SUSPICIOUS_BLANK_SHARE = 0.99

@@ -8,9 +8,9 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from ..data.batching import SpeechDataset
+from ..data.batching.loading import SpeechDataset
 from ..ops.precision import full_precision
-from .bucketed import BucketedTrainer
+from .batches.planned import BucketedTrainer
 
 # With fewer codes than this in use per group, most negatives equal their target and the task is void.
 _COLLAPSED_CODES = 2.0

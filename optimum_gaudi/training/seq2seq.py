@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
-from ..data.batching import FILLER, SpeechDataset
+from ..data.batching.loading import FILLER, SpeechDataset
 from ..models.port import unwrapped
 from ..models.whisper.prompts import prompt_for
 from .arguments import GaudiTrainingArguments
-from .bucketed import BucketedTrainer
+from .batches.planned import BucketedTrainer
 from .ctc import score_transcripts
 from .trainer import GaudiTrainer
 

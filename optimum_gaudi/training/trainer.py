@@ -14,17 +14,16 @@ from ..backends import select_backend
 from ..backends.memory import explained_if_out_of_memory
 from ..compat import accelerate_settings
 from ..errors import UsageError
+from ..execution.runner import DEFAULT_MAX_GRAPHS, StaticRunner
 from ..log import logger
 from ..models.port import static_head, unwrapped
-from ..runner import DEFAULT_MAX_GRAPHS, StaticRunner
 from .arguments import GaudiTrainingArguments
-from .best import BestCheckpointCallback
-from .callbacks import DeviceCallback, ProfilerCallback, StepSeedCallback, ThroughputCallback
+from .batches.padding import BatchPadder, cut_outputs, pad_seq2seq
+from .checkpoints.best import BestCheckpointCallback
+from .checkpoints.termination import with_steadfast_workers
 from .config import GaudiConfig
-from .distributed import choose_ddp_options, fsdp_allowed_on_cpu
-from .optimizer import FusedUpdate
-from .padding import BatchPadder, cut_outputs, pad_seq2seq
-from .setup import (
+from .reporting.callbacks import DeviceCallback, ProfilerCallback, StepSeedCallback, ThroughputCallback
+from .setup.choices import (
     apply_gaudi_config,
     check_vocabulary,
     choose_execution,
@@ -32,10 +31,11 @@ from .setup import (
     dynamic_shape_notes,
     memory_remedy,
 )
-from .step_counts import adopt_counts, counted_per_parameter
+from .setup.distributed import choose_ddp_options, fsdp_allowed_on_cpu
 from .temporary import temporarily
-from .termination import with_steadfast_workers
-from .update import GuardedTrainer
+from .update.gradients import GuardedTrainer
+from .update.optimizer import FusedUpdate
+from .update.step_counts import adopt_counts, counted_per_parameter
 
 
 class GaudiTrainer(GuardedTrainer):

@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from optimum_gaudi.backends import CpuBackend
 from optimum_gaudi.cli import main
-from optimum_gaudi.recipes.benchmark import race, transcription
-from optimum_gaudi.recipes.benchmark.work import forward_flops
+from optimum_gaudi.tools.benchmark import race, transcription
+from optimum_gaudi.tools.benchmark.work import forward_flops
 
 from ..helpers import stock_model
 

@@ -5,7 +5,7 @@ import torch
 
 from optimum_gaudi.backends.cuda import long_conv
 from optimum_gaudi.errors import UsageError
-from optimum_gaudi.runner import Execution, StaticRunner
+from optimum_gaudi.execution.runner import Execution, StaticRunner
 
 from ..family import WITH_LOSS, case_id, without_noise
 from ..helpers import assert_close, gradients, model_pair, random_batch

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import Wav2Vec2FeatureExtractor
 
-from optimum_gaudi.data.audio import ArrayClip, load, normalize, sample_count
+from optimum_gaudi.data.audio.waveforms import ArrayClip, load, normalize, sample_count
 from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.errors import UsageError
 

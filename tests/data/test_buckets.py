@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimum_gaudi.data.audio import ArrayClip
-from optimum_gaudi.data.batching import FILLER, BucketLoader, BucketSampler, SpeechDataset
-from optimum_gaudi.data.buckets import plan_buckets, round_up_to_ladder
-from optimum_gaudi.data.corpus import Corpus, ReadOptions
+from optimum_gaudi.data.audio.waveforms import ArrayClip
+from optimum_gaudi.data.batching.buckets import plan_buckets, round_up_to_ladder
+from optimum_gaudi.data.batching.loading import FILLER, BucketLoader, BucketSampler, SpeechDataset
+from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 
 clip_lengths = st.lists(st.integers(0, 1000), min_size=1, max_size=40)
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from optimum_gaudi.data.audio import ArrayClip
-from optimum_gaudi.data.batching import BucketLoader, BucketSampler, SpeechDataset
+from optimum_gaudi.data.audio.waveforms import ArrayClip
+from optimum_gaudi.data.batching.loading import BucketLoader, BucketSampler, SpeechDataset
 
 from ..helpers import assert_close
 

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from optimum_gaudi.data.vocabulary import LabelEncoder, build_tokenizer
+from optimum_gaudi.data.text.vocabulary import LabelEncoder, build_tokenizer
 
 from ..helpers import TOKENS
 

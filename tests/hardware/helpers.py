@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from optimum_gaudi.backends import select_backend
-from optimum_gaudi.runner import Execution, StaticRunner
+from optimum_gaudi.execution.runner import Execution, StaticRunner
 
 from ..helpers import assert_close, clips_of, gradients, model_pair, random_batch
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from optimum_gaudi.ops import compute_mask_indices, ctc_loss
-from optimum_gaudi.recipes.doctor import run_checks
+from optimum_gaudi.tools.doctor import run_checks
 
 from ..helpers import assert_close, frames_in, model_pair, random_batch
 from ..ops.test_norm import normalized_conv

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from transformers import Wav2Vec2CTCTokenizer
 
-from optimum_gaudi.inference.ctc_decoding import GreedyDecoder
-from optimum_gaudi.inference.windows import Frames
+from optimum_gaudi.inference.ctc.decoding import GreedyDecoder
+from optimum_gaudi.inference.ctc.windows import Frames
 
 
 @pytest.mark.parametrize(

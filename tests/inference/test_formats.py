@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.errors import UsageError
-from optimum_gaudi.inference.formats import cues, render
+from optimum_gaudi.inference.jobs.formats import cues, render
 from optimum_gaudi.inference.scoring import Score, error_rates, normalize_text
 from optimum_gaudi.inference.transcript import Transcript, Word
 

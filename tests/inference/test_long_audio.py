@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimum_gaudi.inference.windows import Frames, slide, stitch
+from optimum_gaudi.inference.ctc.windows import Frames, slide, stitch
 
 from ..helpers import TOKENS, frames_in
 from .test_transcriber import load

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimum_gaudi.training.padding import BatchPadder
+from optimum_gaudi.training.batches.padding import BatchPadder
 
 from ..helpers import model_pair
 

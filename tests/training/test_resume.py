@@ -13,7 +13,7 @@ import pytest
 
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.utterance import Utterance
-from optimum_gaudi.training import checkpoint_store
+from optimum_gaudi.training.checkpoints import store
 from optimum_gaudi.training.trainer import GaudiTrainer
 
 from ..helpers import RANDOMNESS, assert_close, finetune, finetune_command, history, weights
@@ -153,17 +153,17 @@ def test_a_changed_run_is_refused_by_name(checkpoint, corpus, unbroken, tmp_path
 def test_a_moved_corpus_and_a_checkpoint_of_another_trainer_resume(checkpoint, corpus, unbroken, tmp_path, caplog):
     output, moved = shutil.copytree(unbroken, tmp_path / "run"), shutil.copytree(corpus, tmp_path / "moved")
     assert main(command(checkpoint, moved, output)) == 0
-    (output / "checkpoint-10" / checkpoint_store.RECORD).unlink()
+    (output / "checkpoint-10" / store.RECORD).unlink()
     assert main(command(checkpoint, moved, output, max_steps=11)) == 0
     assert caplog.text.count("Resuming from") == 2
 
 
 def test_a_checkpoint_that_was_being_saved_again_comes_back(unbroken, tmp_path):
     folder = shutil.copytree(unbroken, tmp_path / "run") / "checkpoint-10"
-    record = checkpoint_store.read_record(folder)
-    checkpoint_store.begin(folder)
-    assert checkpoint_store.read_record(folder) is None
-    checkpoint_store.recover(folder.parent)
-    assert checkpoint_store.read_record(folder) == record == json.loads((folder / checkpoint_store.RECORD).read_text())
+    record = store.read_record(folder)
+    store.begin(folder)
+    assert store.read_record(folder) is None
+    store.recover(folder.parent)
+    assert store.read_record(folder) == record == json.loads((folder / store.RECORD).read_text())
     (folder / "optimizer.pt").write_bytes(b"cut short")
-    assert checkpoint_store.read_record(folder) is None
+    assert store.read_record(folder) is None

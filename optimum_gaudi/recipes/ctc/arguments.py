@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import UsageError
 from ...training.arguments import GaudiTrainingArguments
-from ...training.fields import option, switch
+from ...training.setup.fields import option, switch
 from ..arguments import TranscribedCorpusArguments
 from ..lora import LoraArguments
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import Wav2Vec2Processor, set_seed
 
 from ...checkpoints import Checkpoint
-from ...data.batching import SpeechDataset
+from ...data.batching.loading import SpeechDataset
 from ...data.utterance import Utterance
 from ...errors import UsageError
 from ...training.arguments import GaudiTrainingArguments

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ...data.audio import sample_count
-from ...data.screening import Finding
+from ...data.audio.waveforms import sample_count
+from ...data.corpora.screening import Finding
 from ...data.utterance import Utterance
 from ...models.wav2vec2.geometry import output_lengths
 

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCTC
 
 from ...checkpoints import Checkpoint, languages_of
-from ...data.vocabulary import LabelEncoder, build_tokenizer, check_ctc_head, list_characters
+from ...data.text.vocabulary import LabelEncoder, build_tokenizer, check_ctc_head, list_characters
 from ...errors import UsageError, some_of
 from ...log import logger
 from .arguments import DataArguments, ModelArguments

@@ -7,7 +7,7 @@ import pytest
 from simulated_gaudi.card import card, watch
 
 from optimum_gaudi.cli import main
-from optimum_gaudi.data.corpus import Corpus, ReadOptions
+from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 
 from ...helpers import REAL_MODEL, finetune_command
 

@@ -13,7 +13,7 @@ from transformers import TrainerCallback, Wav2Vec2ConformerForSequenceClassifica
 from optimum_gaudi import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
 from optimum_gaudi.cli import main
 from optimum_gaudi.errors import UsageError
-from optimum_gaudi.training.bucketed import BucketedTrainer
+from optimum_gaudi.training.batches.planned import BucketedTrainer
 
 from ...hardware.helpers import UNGRAPHED, best_runner, on_card
 from ...helpers import (

@@ -1,0 +1,111 @@
+"""Audio as the model takes it: mono float32 at its rate."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import soxr
+from numpy.typing import NDArray
+
+from ...errors import UsageError
+from .decoders import AudioError, Frames, check_format
+
+Waveform = NDArray[np.float32]
+
+# Beyond this, the shorter axis of an array is more likely a batch.
+_MAX_ARRAY_CHANNELS = 16
+_BLOCK = 1 << 16
+
+
+class Clip(Protocol):
+    """Audio whose length is known before it is decoded."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def duration(self) -> float: ...
+
+    def blocks(self, sampling_rate: int) -> Iterator[Waveform]:
+        """The audio piece by piece, at most `sample_count` samples in all."""
+
+
+def sample_count(clip: Clip, sampling_rate: int) -> int:
+    """The samples that `clip` decodes to, or one more. A damaged file has fewer."""
+    return math.ceil(clip.duration * sampling_rate - 1e-4)
+
+
+def load(clip: Clip, sampling_rate: int) -> Waveform:
+    return np.concatenate([np.zeros(0, np.float32), *clip.blocks(sampling_rate)])
+
+
+def normalize(waveform: Waveform) -> Waveform:
+    """Zero mean and unit variance over the clip's own samples, with the feature extractor's epsilon."""
+    if waveform.size == 0:
+        return waveform
+    return (waveform - waveform.mean()) / np.sqrt(waveform.var() + np.float32(1e-7))
+
+
+def convert(
+    blocks: Iterable[Frames], source_rate: int, target_rate: int, channel: int | None, name: str
+) -> Iterator[Waveform]:
+    """One channel of `blocks`, or by default their mean, resampled."""
+    resampler = None if source_rate == target_rate else soxr.ResampleStream(source_rate, target_rate, 1)
+    for block in blocks:
+        check_channel(channel, block.shape[1], name)
+        mono = block.mean(axis=1) if channel is None and block.shape[1] > 1 else block[:, channel or 0]
+        if not np.isfinite(mono).all():
+            raise AudioError(f"{name} holds NaN or infinite samples. Export the audio again, or leave it out.")
+        yield mono if resampler is None else resampler.resample_chunk(np.ascontiguousarray(mono))
+    if resampler is not None:
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def check_channel(channel: int | None, channels: int, name: str) -> None:
+    if channel is not None and not 0 <= channel < channels:
+        raise AudioError(f"{name} has no channel {channel}. Choose one from 0 to {channels - 1}.")
+
+
+@dataclass(frozen=True)
+class ArrayClip:
+    """Audio that is already in memory."""
+
+    id: str
+    frames: Frames
+    sampling_rate: int
+    channel: int | None = None
+
+    @classmethod
+    def from_array(cls, id: str, array: Any, sampling_rate: int, channel: int | None = None) -> "ArrayClip":
+        """Accepts float or integer PCM, as `[samples]` or with channels on the shorter of two axes."""
+        if hasattr(array, "detach"):
+            array = array.detach().cpu()
+            array = array.float() if array.is_floating_point() else array
+        array = np.asarray(array)
+        if array.dtype.kind not in "fiu" or array.ndim not in (1, 2):
+            raise UsageError(
+                f"{id} is not audio: it has dtype {array.dtype} and shape {array.shape}. "
+                "Pass a path, an array of samples, or a list of those."
+            )
+        if array.ndim == 1:
+            array = array[:, None]
+        elif 0 < array.shape[0] < array.shape[1]:
+            array = array.T
+        if not 0 < array.shape[1] <= _MAX_ARRAY_CHANNELS:
+            raise UsageError(f"{id} would have {array.shape[1]} channels. Pass several clips as a list of arrays.")
+        check_format(sampling_rate, array.shape[1], id)
+        frames = array.astype(np.float32, copy=False)
+        if array.dtype.kind != "f":
+            half_range = 2.0 ** (8 * min(array.itemsize, 4) - 1)
+            frames = frames / half_range - (array.dtype.kind == "u")
+        return cls(id, frames, sampling_rate, channel)
+
+    @property
+    def duration(self) -> float:
+        return len(self.frames) / self.sampling_rate
+
+    def blocks(self, sampling_rate: int) -> Iterator[Waveform]:
+        pieces = (self.frames[first : first + _BLOCK] for first in range(0, len(self.frames), _BLOCK))
+        return convert(pieces, self.sampling_rate, sampling_rate, self.channel, self.id)

@@ -1,0 +1,149 @@
+"""The sampler, dataset and collator that turn a bucket plan into tensors."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ..audio.decoders import AudioError
+from ..audio.waveforms import Clip, Waveform, load, normalize, sample_count
+from .buckets import BucketPlan, Shape, plan_buckets
+from .threads import prefetched, side_by_side
+
+FILLER = -1
+"""The clip index of a row that only completes a batch."""
+LABEL_PADDING = -100
+
+
+class Slot(NamedTuple):
+    """One row of a batch: which clip, in which shape."""
+
+    clip: int
+    shape: Shape
+    crop: float = 0.0
+    """Where to cut a clip that is too long: 0 keeps its start, and 1 its end."""
+
+
+class Row(NamedTuple):
+    slot: Slot
+    waveform: Waveform
+    labels: Sequence[int] | None
+    problem: str | None = None
+    """Why the clip could not be decoded. The row is then as empty as filler."""
+
+
+class BucketSampler(Sampler[list[Slot]]):
+    """Every clip once per epoch. All ranks take the same bucket at each step; without a `seed`, widest first."""
+
+    def __init__(self, plan: BucketPlan, seed: int | None = None, rank: int = 0) -> None:
+        self.plan, self.seed, self.rank, self.epoch = plan, seed, rank, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.plan.steps
+
+    def __iter__(self) -> Iterator[list[Slot]]:
+        random = None if self.seed is None else np.random.default_rng([self.seed, self.epoch])
+        steps = []
+        for bucket in self.plan.buckets:
+            members = bucket.members if random is None else random.permutation(bucket.members)
+            per_step = bucket.shape.rows * self.plan.replicas
+            steps += [(bucket.shape, members[first : first + per_step]) for first in range(0, len(members), per_step)]
+        for step in range(len(steps)) if random is None else random.permutation(len(steps)):
+            shape, clips = steps[step]
+            own = clips[self.rank :: self.plan.replicas].tolist()
+            own += [FILLER] * (shape.rows - len(own))
+            crops = [0.0] * shape.rows if random is None else random.random(shape.rows).tolist()
+            yield [Slot(clip, shape, crop) for clip, crop in zip(own, crops, strict=True)]
+
+
+@dataclass(frozen=True)
+class SpeechDataset(Dataset[Row]):
+    """Decodes a clip when its slot is asked for, so no audio is kept or cached."""
+
+    clips: Sequence[Clip]
+    sampling_rate: int
+    do_normalize: bool
+    labels: Sequence[Sequence[int]] | None = None
+    max_seconds: float = math.inf
+    """Longer utterances are cropped."""
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """Samples per clip, known without decoding."""
+        return [sample_count(self._cropped(clip, 0), self.sampling_rate) for clip in self.clips]
+
+    def label_lengths(self) -> list[int] | None:
+        return None if self.labels is None else [max(len(labels), 1) for labels in self.labels]
+
+    def plan(self, rows: int | None, max_buckets: int, replicas: int, max_samples: int | None) -> BucketPlan:
+        labels = self.label_lengths()
+        return plan_buckets(
+            self.lengths, rows, max_buckets, label_lengths=labels, replicas=replicas, max_samples=max_samples
+        )
+
+    def __getitem__(self, slot: Slot) -> Row:
+        empty = Row(slot, np.zeros(0, np.float32), None if self.labels is None else [])
+        if slot.clip == FILLER:
+            return empty
+        try:
+            waveform = load(self._cropped(self.clips[slot.clip], slot.crop), self.sampling_rate)
+        except AudioError as error:
+            return empty._replace(problem=str(error))
+        labels = None if self.labels is None else self.labels[slot.clip]
+        return Row(slot, normalize(waveform) if self.do_normalize else waveform, labels)
+
+    def __getitems__(self, slots: Sequence[Slot]) -> list[Row]:
+        return side_by_side(self.__getitem__, slots)
+
+    def collate(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """Model inputs padded to the rows' shape, under "clips" each row's index, and any "problems" by index."""
+        shape = rows[0].slot.shape
+        values = np.zeros((shape.rows, shape.samples), np.float32)
+        mask = np.zeros((shape.rows, shape.samples), bool)
+        labels = np.full((shape.rows, shape.label_length), LABEL_PADDING, np.int64)
+        for index, row in enumerate(rows):
+            values[index, : len(row.waveform)] = row.waveform
+            mask[index, : len(row.waveform)] = True
+            if row.labels is not None:
+                labels[index, : len(row.labels)] = row.labels
+        batch = {"input_values": values, "attention_mask": mask, "clips": np.array([row.slot.clip for row in rows])}
+        if rows[0].labels is not None:
+            batch["labels"] = labels
+        problems = {row.slot.clip: row.problem for row in rows if row.problem}
+        tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in batch.items()}
+        return tensors | ({"problems": problems} if problems else {})
+
+    def _cropped(self, clip: Any, position: float) -> Clip:
+        spare = clip.duration - self.max_seconds
+        return clip.segment(position * spare, self.max_seconds) if spare > 0 else clip
+
+    def filler_batch(self, shape: Shape) -> dict[str, Tensor]:
+        """A batch of `shape` with no clip in it."""
+        return self.collate([self[Slot(FILLER, shape)]] * shape.rows)
+
+
+class BucketLoader(DataLoader[Row]):
+    def __init__(self, dataset: SpeechDataset, sampler: BucketSampler, ahead: bool = False, **options: Any) -> None:
+        """With `ahead` and no workers, a thread loads each batch during the step before it."""
+        # A generator of its own, or starting an epoch would advance the one that drives dropout.
+        super().__init__(
+            dataset, batch_sampler=sampler, collate_fn=dataset.collate, generator=torch.Generator(), **options
+        )
+        self.speech, self.plan = dataset, sampler.plan
+        self.set_epoch, self._ahead = sampler.set_epoch, ahead
+
+    def __iter__(self) -> Any:
+        batches = super().__iter__()
+        return prefetched(batches) if self._ahead and not self.num_workers else batches

@@ -1,0 +1,85 @@
+"""What the readers share: their options, split names, and finding a manifest's audio on this machine."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ...utterance import Utterance
+
+SPLIT_NAME = re.compile(r"(train(ing)?|val(id(ation)?)?|dev(el(opment)?)?|test(ing)?|eval)([-_.].*|\d*)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read a corpus. A column that is None is looked for under its usual names."""
+
+    needs: Literal["text", "label"] | None = "text"
+    audio_column: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+    audio_root: str | None = None
+    channel: int | None = None
+    hub_config: str | None = None
+    token: str | None = None
+    cache_dir: str | None = None
+
+
+class Part(NamedTuple):
+    """A file or folder of a corpus, read only if it is needed. Without a `split`, its rows name their own."""
+
+    split: str | None
+    read: Callable[[], Iterable[Utterance]]
+
+
+def visible(paths: Iterable[Path]) -> list[Path]:
+    return sorted(path for path in paths if not path.name.startswith("."))
+
+
+def at_first_depth(root: Path, pattern: str, depths: int) -> list[Path]:
+    """The matches in `root`, else in its folders, and so on."""
+    levels: Iterator[list[Path]] = (visible(root.glob("*/" * depth + pattern)) for depth in range(depths))
+    return next(filter(None, levels), [])
+
+
+class AudioLocator:
+    """Turns a manifest's paths into this machine's."""
+
+    def __init__(self, folder: Path, audio_root: str | None) -> None:
+        self._base = os.path.join(folder, "")
+        self._root = None if audio_root is None else os.path.join(os.path.expanduser(audio_root), "")
+        self._dropped: dict[str, int] = {}
+
+    def __call__(self, written: str) -> str:
+        path = written.replace("\\", "/").removeprefix("./")
+        if self._root is not None:
+            return self._under_root(path)
+        if path.startswith("~/"):
+            path = os.path.expanduser(path)
+        return _as_on_disk(path if path[0] == "/" or path[1:3] == ":/" else self._base + path)
+
+    def _under_root(self, path: str) -> str:
+        """The longest tail of `path` that exists under the root. Files of one folder all take the same."""
+        *folders, name = path.split("/")
+        key = "/".join(folders)
+
+        def tail(dropped: int) -> str:
+            return _as_on_disk(f"{self._root}{'/'.join([*filter(None, folders[dropped:]), name])}")
+
+        if key not in self._dropped:
+            found = next((count for count in range(len(folders) + 1) if os.path.isfile(tail(count))), None)
+            if found is None:
+                return tail(0)
+            self._dropped[key] = found
+        return tail(self._dropped[key])
+
+
+def _as_on_disk(path: str) -> str:
+    """macOS decomposes the accents in file names, and editors compose them."""
+    if path.isascii() or os.path.exists(path):
+        return path
+    forms = (unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+    return next(filter(os.path.exists, forms), path)

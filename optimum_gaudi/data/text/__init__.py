@@ -1,0 +1,1 @@
+"""Text files, tables and vocabularies."""

@@ -1,0 +1,1 @@
+"""How a model is run: the plan, the runner, warm-up, and preparing for inference."""

@@ -1,0 +1,48 @@
+"""From the likeliest token of each frame to text and timed words."""
+
+from typing import Any
+
+import numpy as np
+import regex
+
+from ..transcript import UNSPACED, Transcript, Word
+from .windows import Frames
+
+_STARTS_A_WORD = regex.compile(rf"(?!\p{{M}}){UNSPACED}")
+
+
+class GreedyDecoder:
+    def __init__(self, tokenizer: Any, frame_seconds: float) -> None:
+        self.tokenizer, self.frame_seconds = tokenizer, frame_seconds
+        vocabulary = tokenizer.get_vocab()
+        self._delimiter = vocabulary.get(getattr(tokenizer, "word_delimiter_token", None), vocabulary.get(" "))
+        # In a script without spaces, or a vocabulary of phonemes, each token is timed by itself.
+        self._alone = {id for token, id in vocabulary.items() if self._delimiter is None or _STARTS_A_WORD.match(token)}
+
+    def __call__(self, frames: Frames, duration: float) -> Transcript:
+        if len(frames.ids) == 0:
+            return Transcript("", duration)
+        starts = np.flatnonzero(np.diff(frames.ids, prepend=-1))
+        ends, peaks = np.append(starts[1:], len(frames.ids)), np.maximum.reduceat(frames.probabilities, starts)
+        ids, blank = frames.ids[starts].tolist(), self.tokenizer.pad_token_id
+
+        groups: list[list[int]] = [[]]
+        for run, id in enumerate(ids):
+            if id == self._delimiter or id in self._alone:
+                groups.append([])
+            if id not in (blank, self._delimiter):
+                groups[-1].append(run)
+        text, groups = self.tokenizer.decode(ids), list(filter(None, groups))
+        spellings = text.split()
+        if len(spellings) != len(groups):  # Decoding each word is several times the work.
+            spellings = [self.tokenizer.decode([ids[run] for run in runs], group_tokens=False) for runs in groups]
+        words = [
+            Word(
+                spelling,
+                round(float(starts[runs[0]]) * self.frame_seconds, 3),
+                round(min(float(ends[runs[-1]]) * self.frame_seconds, duration), 3),
+                round(float(peaks[runs].mean()), 3),
+            )
+            for spelling, runs in zip(spellings, groups, strict=True)
+        ]
+        return Transcript(text, duration, tuple(word for word in words if word.word))

@@ -1,0 +1,1 @@
+"""Many clips: the journal, outputs, formats and scores."""

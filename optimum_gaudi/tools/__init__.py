@@ -1,0 +1,1 @@
+"""The commands that inspect a corpus or a machine."""

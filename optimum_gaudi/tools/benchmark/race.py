@@ -1,0 +1,168 @@
+"""Running the contenders in turn, round after round, so that a noisy machine treats all alike."""
+
+import gc
+import logging
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import logging as transformers_logging
+
+from ...backends import select_backend
+from ...checkpoints import Checkpoint
+from ...data.audio.waveforms import sample_count
+from ...data.corpora.corpus import Corpus, ReadOptions
+from ...data.utterance import Utterance
+from ...errors import UsageError, first_line
+from ...inference.scoring import error_rates
+from ...log import logger
+from . import training, transcription
+from .setting import PADDED_SECONDS, RATE, Contender, Course, Setting, evenly_spaced
+from .work import forward_flops, matmul_peak, training_flops
+
+_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+_EMULATED = "this device only emulates bf16, which is slow; name it in --contenders to run it"
+_entered: dict[str, Contender] = {}
+
+
+def benchmark(
+    data: str, options: ReadOptions, setting: Setting, only: str | None, names: Sequence[str]
+) -> dict[str, Any]:
+    """The report. With `names`, only the contenders whose name contains one of them run."""
+    if min(setting.clips, setting.steps, setting.batch_size, setting.rounds) < 1:
+        raise UsageError("--clips, --steps, --batch_size and --rounds must be 1 or more. Raise the one that is not.")
+    backend, config = select_backend(setting.device), Checkpoint(setting.model).config()
+    if config.is_encoder_decoder:
+        raise UsageError(f"{setting.model} is Whisper, and the peers are set up for CTC. Choose a CTC checkpoint.")
+    clips = [clip for clip in Corpus.open(data, options).select() if 0.1 <= clip.duration <= PADDED_SECONDS]
+    if not clips:
+        raise UsageError(f"{data} has no clip of 0.1 to {PADDED_SECONDS} s. Choose another corpus.")
+    setting = replace(setting, device=backend.device.type)
+    peaks = {name: matmul_peak(backend, dtype) for name, dtype in _DTYPES.items()}
+    precision = "bf16" if backend.has_native_bf16() else "fp32"
+    report: dict[str, Any] = {
+        "machine": {"device": backend.describe_hardware(), "native_bf16": backend.has_native_bf16()},
+        "versions": {name: version(name) for name in ("torch", "transformers")},
+        "setting": asdict(setting) | {"corpus": Path(data).name},
+        "absent": {},
+    }
+
+    def chosen(contenders: Mapping[str, Any]) -> dict[str, Any]:
+        wanted = [name for name in contenders if not names or any(part.lower() in name.lower() for part in names)]
+        wanted = [name for name in wanted if "CUDA" not in name or setting.device == "cuda"]
+        report["absent"] |= {name: why for name in wanted if (why := transcription.why_absent(name, setting.device))}
+        if precision != "bf16" and not names:
+            report["absent"] = {name: _EMULATED for name in wanted if "bf16" in name} | report["absent"]
+        return {name: contenders[name] for name in wanted if name not in report["absent"]}
+
+    raced: dict[str, tuple[dict[str, Any], Sequence[Utterance], float]] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        if only != "training":
+            sample = evenly_spaced(sorted(clips, key=lambda clip: clip.duration), setting.clips)
+            course, contenders = Course(setting, sample, Path(scratch)), chosen(transcription.CONTENDERS)
+            if runtimes := [module for name, module in transcription.RUNTIMES.items() if name in contenders]:
+                report["versions"] |= {module: version(module) for module in runtimes}
+                transcription.export_onnx(course)
+            flops = sum(sum(forward_flops(config, sample_count(clip, RATE))) for clip in sample)
+            raced["transcription"] = _race(contenders, course, report["absent"]), sample, flops
+        if only != "transcription":
+            course = Course(setting, clips, Path(scratch))
+            sample = training.trained_clips(course)
+            flops = sum(training_flops(config, sample_count(clip, RATE)) for clip in sample)
+            raced["training"] = _race(chosen(training.CONTENDERS), course, report["absent"]), sample, flops
+    # Again, as a shared machine may have been busy the first time.
+    peaks = {name: max(peaks[name], matmul_peak(backend, dtype)) for name, dtype in _DTYPES.items()}
+    report["matmul_gflops"] = {name: peak / 1e9 for name, peak in peaks.items()}
+    return report | {phase: _table(*outcome, peaks, precision) for phase, outcome in raced.items()}
+
+
+def _race(
+    contenders: Mapping[str, Callable[[Course], Contender]], course: Course, absent: dict[str, str]
+) -> dict[str, Any]:
+    """Each has a process of its own, for its own threads and peak memory, unless the device admits only one."""
+    shared = select_backend(course.setting.device).has_one_process
+    calls: dict[str, Callable[..., Any]] = {}
+    results: dict[str, Any] = {}
+    with ExitStack() as stack:
+        stack.callback(_entered.clear)
+        for name, build in contenders.items():
+            logger.info("Warming up %s.", name)
+            pool = None if shared else stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            call = partial(_call, pool)
+            try:
+                results[name], calls[name] = call(_enter, name, build, course) | {"seconds": []}, call
+            except Exception as error:
+                if name.startswith("optimum_gaudi"):
+                    raise
+                absent[name] = f"it failed ({first_line(error)})"  # A peer may not run on this device.
+        for turn in range(course.setting.rounds):
+            logger.info("Round %d of %d.", turn + 1, course.setting.rounds)
+            for name in list(calls)[:: -1 if turn % 2 else 1]:
+                seconds, results[name]["texts"], memory = calls[name](_run, name, course.setting.device)
+                results[name]["seconds"].append(seconds)
+                results[name]["memory"] = results[name]["memory"] if shared else memory
+    return results
+
+
+def _call(pool: ProcessPoolExecutor | None, function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args) if pool is None else pool.submit(function, *args).result()
+
+
+def _enter(name: str, build: Callable[[Course], Contender], course: Course) -> dict[str, Any]:
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    if multiprocessing.parent_process():
+        logger.setLevel(logging.WARNING)
+    backend = select_backend(course.setting.device)
+    gc.collect()
+    before, started = backend.reset_peak_memory(), time.perf_counter()
+    _entered[name] = build(course)
+    loaded, remark = time.perf_counter(), _entered[name].warm_up()
+    times = {"load_seconds": loaded - started, "warm_up_seconds": time.perf_counter() - loaded}
+    return times | {"remark": remark, "memory": backend.peak_memory() - before}
+
+
+def _run(name: str, device: str) -> tuple[float, list[str] | None, int]:
+    backend, started = select_backend(device), time.perf_counter()
+    texts = _entered[name].run()
+    backend.synchronize()
+    return time.perf_counter() - started, texts, backend.peak_memory()
+
+
+def _table(
+    results: Mapping[str, Any], clips: Sequence[Utterance], flops: float, peaks: Mapping[str, float], precision: str
+) -> dict[str, Any]:
+    """`precision` is that of the contenders whose name gives none."""
+    audio, rows = sum(clip.duration for clip in clips), []
+    for name, result in results.items():
+        speeds, texts = [audio / seconds for seconds in result["seconds"]], result["texts"]
+        rows.append(
+            {
+                "name": name,
+                "audio_seconds_per_second": statistics.median(speeds),
+                "rounds": speeds,
+                "wer": texts and error_rates([clip.text or "" for clip in clips], texts)["wer"],
+                "peak_memory_mb": result["memory"] / 2**20,
+                "share_of_matmul_peak": statistics.median(speeds)
+                * flops
+                / audio
+                / peaks[next((word for word in peaks if word in name), precision)],
+                **{key: result[key] for key in ("load_seconds", "warm_up_seconds", "remark")},
+            }
+        )
+    return {
+        "clips": len(clips),
+        "audio_seconds": audio,
+        "gflop_per_audio_second": flops / audio / 1e9,
+        "contenders": rows,
+    }

@@ -1,0 +1,1 @@
+"""Where a trainer's batches come from: a caller's collator, or a recipe's bucket plan."""

@@ -1,0 +1,1 @@
+"""Rates, traces and the progress bar."""

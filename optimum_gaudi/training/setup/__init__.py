@@ -1,0 +1,1 @@
+"""From flags to a configured model and a plan."""
