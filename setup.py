@@ -41,6 +41,10 @@ setup(
         "tqdm",
     ],
     extras_require=EXTRAS
-    | {"benchmark": ["onnx", "onnxruntime", "openvino"], "test": TEST, "dev": [*TEST, "import-linter", "mypy", "ruff", "types-tqdm"]},
+    | {
+        "benchmark": ["onnx", "onnxruntime", "openvino"],
+        "test": TEST,
+        "dev": [*TEST, "import-linter", "mypy", "ruff", "types-tqdm"],
+    },
     entry_points={"console_scripts": ["optimum-gaudi = optimum_gaudi.cli:main"]},
 )

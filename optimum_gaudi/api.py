@@ -36,11 +36,12 @@ def evaluate(
     audio_column_name: str | None = None,
     text_column_name: str | None = None,
     normalization: str = "standard",
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """What `optimum-gaudi evaluate --json` prints. `data` may also be a `Dataset` or `DatasetDict`."""
 
     def load() -> Transcriber:
         return model if isinstance(model, Transcriber) else Transcriber.from_pretrained(model)
 
-    options = ReadOptions(audio_column=audio_column_name, text_column=text_column_name)
+    options = ReadOptions(audio_column=audio_column_name, text_column=text_column_name, encoding=encoding)
     return commands.evaluate(data, load, options, split=split, normalization=normalization)

@@ -16,6 +16,7 @@ def add_corpus_flags(parser: Parser, with_text: bool) -> None:
         "audio_root", metavar="DIR", help="where the audio is now, if the manifest's paths are another machine's"
     )
     parser.flag("channel", type=int, metavar="N", help="use only this channel, counted from 0; default: their mean")
+    parser.flag("encoding", metavar="E", help="of manifests and transcripts, such as cp1250; default: detected")
     parser.flag("dataset_config_name", metavar="NAME", help="the configuration of a dataset on the Hub")
 
 
@@ -28,5 +29,6 @@ def read_options(options: argparse.Namespace) -> Any:
         text_column=getattr(options, "text_column_name", None),
         audio_root=options.audio_root,
         channel=options.channel,
+        encoding=options.encoding,
         hub_config=options.dataset_config_name,
     )

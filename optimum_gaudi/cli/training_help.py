@@ -7,6 +7,7 @@ data:
   --eval_split_name S             default: the test or validation split
   --audio_column_name NAME        default: file_name, audio_filepath, audio or path
   --audio_root DIR                where the audio is now, if the manifest's paths are another machine's
+  --encoding E                    of manifests and transcripts, such as cp1250; default: detected
   --preprocessing_only            check the corpus, report its buckets, and stop
 
 training:

@@ -18,6 +18,7 @@ class CorpusArguments:
     audio_column_name: str | None = option(None, "Default: file_name, audio_filepath, audio or path.")
     audio_root: str | None = option(None, "Where the audio is now, if the manifest's paths are another machine's.")
     channel: int | None = option(None, "Use only this channel, counted from 0. Default: their mean.")
+    encoding: str | None = option(None, "Of manifests and transcripts, such as cp1250. Default: detected.")
     max_train_samples: int | None = option(None, "Train on the first so many clips only.")
     max_eval_samples: int | None = option(None, "Evaluate on the first so many clips only.")
     trust_manifest_durations: bool = option(False, "Plan from the manifest's durations, and open no file in advance.")
@@ -41,6 +42,7 @@ class CorpusArguments:
             audio_column=self.audio_column_name,
             audio_root=self.audio_root,
             channel=self.channel,
+            encoding=self.encoding,
             hub_config=self.dataset_config_name,
             token=self.token,
             **more,

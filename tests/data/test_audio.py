@@ -1,5 +1,4 @@
 import io
-import sys
 import tracemalloc
 
 import av
@@ -12,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import Wav2Vec2FeatureExtractor
 
+from optimum_gaudi.data.audio.decoders import is_audio
 from optimum_gaudi.data.audio.waveforms import ArrayClip, load, normalize, sample_count
 from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.errors import UsageError
@@ -121,11 +121,15 @@ def test_m4a_webm_and_video_are_decoded_whole_or_from_an_offset(tmp_path, codec,
     assert abs(np.correlate(read(path), segment).argmax() - 48_000) <= 16  # WebM counts in milliseconds.
 
 
-def test_without_pyav_the_error_names_the_extra(tmp_path, monkeypatch):
-    path = encode(tmp_path / "a.m4a", sine(48_000), "aac")
-    monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(UsageError, match=r"a.m4a needs the package av.*\[video\]"):
-        read(path)
+def test_only_audio_passes_for_audio_whatever_it_is_called(tmp_path):
+    noise, text = np.random.default_rng(0), "file_name,text\n" + "a.wav,so it goes\n" * 300
+    others = [noise.bytes(size) for size in (1, 100, 10_000, 2_000_000)] + [b"\x89PNG\r\n\x1a\n" + bytes(99)]
+    others += [noise.normal(size=99_999).astype("float32").tobytes(), b"", text.encode(), text.encode("utf-16")]
+    for content in others:
+        (tmp_path / "other.mp3").write_bytes(content)
+        assert not is_audio(str(tmp_path / "other.mp3"))
+    for codec, format in (("aac", "ipod"), ("libmp3lame", "mp3"), ("libopus", "ogg"), ("pcm_s16le", "wav")):
+        assert is_audio(str(encode(tmp_path / "a.dat", sine(48_000), codec, format=format)))
 
 
 def test_a_playlist_is_not_followed(tmp_path):

@@ -92,7 +92,7 @@ def test_a_quoted_line_break_stays_in_its_cell(tmp_path):
         ("Title\n\nfile_name,text\na.wav\n", "line 4, has no text"),
         ('path\ttext\toffset\na.wav\t"one\ntwo"\t5\n', "line 2, ends inside a quoted value"),
         ("file_name,text\n,x\n", "line 2, has no filename"),
-        ("file_name,text\na.wav,привет\n".encode("cp1251"), "nor Windows-1252, as line 2 shows"),
+        ("file_name,text\na.wav,привет всем нашим друзьям\n".encode("cp1251"), "nor Windows-1252, as line 2 shows"),
         ("file_name,text\na.wav,é\n".encode() + b"b.wav,\xe9\n", "nor Windows-1252, as line 2 shows"),
         ('file_name,text,offset\na.wav,x,"1,234"\n', "line 2, has the time '1,234'"),
         ("file_name;text;duration\na.wav;x;1.234,5\n", "line 2, has the duration '1.234,5'"),
@@ -107,3 +107,34 @@ def test_what_cannot_be_read_for_certain_is_refused_with_its_line(tmp_path, mani
     with pytest.raises(UsageError, match=message) as error:
         clips(write(tmp_path, {"metadata.csv": manifest}))
     assert str(tmp_path) in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1250", "příliš žluťoučký kůň"), ("cp1251", "привет, мир"), ("gbk", "今天天气很好")]
+)
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"metadata.csv": 'file_name,text\na.wav,"{}"\n'},
+        {"train.jsonl": '{{"audio_filepath": "a.wav", "text": "{}"}}\n'},
+        {"wav.scp": "a a.wav\n", "text": "a {}\n"},
+        {"train.tsv": ".\na.wav\t100\n", "train.wrd": "{}\n"},
+        {"1-2.trans.txt": "1-2-3 {}\n"},
+        {"a.wav": "", "a.txt": "{}"},
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_any_code_page_is_read_once_it_is_named(tmp_path, files, encoding, text):
+    write(tmp_path, {name: content.format(text).encode(encoding) for name, content in files.items()})
+    assert [clip.text for clip in clips(tmp_path, encoding=encoding)] == [text]
+
+
+def test_the_warning_and_the_refusals_name_the_flag(tmp_path, caplog):
+    french = "Où est passé l'élève ? À côté de la fenêtre."
+    write(tmp_path, {"metadata.csv": f"file_name,text\na.wav,{french}\n".encode("cp1252")})
+    assert clips(tmp_path)[0].text == french and "--encoding" in caplog.text
+    for wrong in ("utf-8", "klingon", "base64"):
+        with pytest.raises(UsageError, match="--encoding"):
+            clips(tmp_path, encoding=wrong)
+    with pytest.raises(UsageError, match="--encoding"):
+        clips(write(tmp_path, {"metadata.csv": "file_name,text\na.wav,今天天气很好我们去公园散步吧\n".encode("gbk")}))

@@ -3,24 +3,24 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, Protocol
 
+import av
 import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from ...errors import UsageError, import_extra
-from .mp3 import count_samples
+from ...errors import UsageError
 
 Frames = NDArray[np.float32]
 """`[samples, channels]`"""
 
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 1000, 768_000, 64
-_BLOCK = 1 << 16
+_BLOCK, _UNKNOWN_LENGTH = 1 << 16, 2**62
+_FAULTS = (OSError, soundfile.SoundFileError, av.FFmpegError)
 # FFmpeg also opens playlists, which name other files and URLs. These hold their own audio.
 _CONTAINERS = "mov,matroska,avi,asf,flv,mpeg,mpegts,aac,ac3,eac3,amr,ape,wv,mp3,ogg,wav,flac,caf,aiff"
-_CONTAINER_SIGNS = (b"\x1aE\xdf\xa3", b"RIFF", b"0&\xb2u", b"FLV", b"\0\0\1\xba", b"#!AMR", b"MAC ", b"wvpk", b"\x0bw")
 
 
 class AudioError(UsageError):
@@ -43,41 +43,20 @@ def open_audio(source: str | bytes, name: str) -> Iterator[Decoder]:
     if isinstance(source, str) and not os.path.isfile(source):
         raise AudioError(f"The audio file {name} does not exist. Correct the path, or leave the clip out.")
     try:
-        with (
-            io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file,
-            _decoder_for(file, name) as decoder,
-        ):
+        with ExitStack() as stack:
+            decoder = _decoder_for(source, stack)
             check_format(decoder.rate, decoder.channels, name)
             yield decoder
-    except (OSError, soundfile.SoundFileError) as error:
-        raise _undecodable(name, getattr(error, "error_string", None) or getattr(error, "strerror", error)) from error
+    except _FAULTS as error:
+        reason = str(getattr(error, "error_string", None) or getattr(error, "strerror", None) or error).rstrip(". ")
+        raise AudioError(f"Cannot decode {name} ({reason}). Convert it to WAV or FLAC, or leave it out.") from error
 
 
 def is_audio(path: str) -> bool:
-    """Whether the file's first bytes say so."""
-    try:
-        with open(path, "rb") as file:
-            head = file.read(12)
-    except OSError:
-        return False
-    if head.startswith(b"RIFF"):
-        return head[8:] in (b"WAVE", b"AVI ")
-    if head[4:8] == b"ftyp":
-        return head[8:] not in (b"heic", b"heix", b"mif1", b"avif")
-    signs = (
-        b"fLaC",
-        b"OggS",
-        b"ID3",
-        b"FORM",
-        b".snd",
-        b"caff",
-        b"NIST_1A",
-        b"RF64",
-        b"riff",
-        b"\xff\xfb",
-        b"\xff\xf3",
-    )
-    return head.startswith(signs + _CONTAINER_SIGNS)
+    """Whether a file whose name does not say so holds audio."""
+    with suppress(*_FAULTS), ExitStack() as stack:
+        return next(_decoder_for(path, stack).blocks(0), None) is not None
+    return False
 
 
 def check_format(rate: float, channels: int, name: str) -> None:
@@ -87,55 +66,36 @@ def check_format(rate: float, channels: int, name: str) -> None:
         raise AudioError(f"{name} has {channels} channels. Give audio with 1 to {MAX_CHANNELS}.")
 
 
-@contextmanager
-def _decoder_for(file: IO[bytes], name: str) -> Iterator[Decoder]:
-    head = file.read(12)
-    if not head:
-        raise _undecodable(name, "the file is empty")
-    file.seek(0)
-    try:
-        # By descriptor, or soundfile would go by the name's ending.
-        sound = _ForwardFile(file if isinstance(file, io.BytesIO) else _rewound(file), closefd=False)
-    except soundfile.SoundFileError:
-        needs_pyav = head[4:8] == b"ftyp" or head.startswith((*_CONTAINER_SIGNS, b"OggS", b"G", b"\xff", b"ID3"))
-        if not needs_pyav:
-            raise
-    else:
-        with sound:
-            decoder = _SoundFile(sound, file)
-            if not decoder.would_stop_early:
-                yield decoder
-                return
-    try:
-        av = import_extra("av", "video", f"Decoding {name}")
-    except UsageError as error:
-        raise AudioError(str(error)) from error
-    raw: Any = file if isinstance(file, io.BytesIO) else io.FileIO(file.fileno(), closefd=False)
-
-    def reopened() -> Any:
-        raw.seek(0)
-        container = av.open(raw, mode="r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
-        if not container.streams.audio or container.streams.audio[0].codec_context is None:
-            container.close()
-            raise _undecodable(name, "it has no audio track")
-        return container
-
-    try:
-        with reopened() as container:
-            seconds = _seconds_of(av, container)
-        with reopened() as container:  # Seeking back instead would lose the codec's start-up delay.
-            yield _PyAV(av, container, seconds)
-    except av.FFmpegError as error:
-        raise _undecodable(name, error.strerror) from error
+def _decoder_for(source: str | bytes, stack: ExitStack) -> Decoder:
+    if not (len(source) if isinstance(source, bytes) else os.path.getsize(source)):
+        raise OSError("the file is empty")
+    with suppress(soundfile.SoundFileError):
+        file = _unnamed(source, stack)
+        sound = stack.enter_context(_ForwardFile(file if isinstance(source, bytes) else file.fileno(), closefd=False))
+        frames = sound.frames
+        # Without a length tag, libsndfile guesses an MP3's length from its first frame, and stops reading there.
+        with suppress(av.FFmpegError):
+            if sound.format == "MP3" and not (container := _container(source, stack)).start_time:  # The tag's delay.
+                frames = round(_seconds_of(container) * sound.samplerate)
+        if frames <= sound.frames + sound.samplerate // 10 and frames < _UNKNOWN_LENGTH:
+            return _SoundFile(sound, min(frames, sound.frames))
+    # Twice, as seeking back would lose the codec's start-up delay.
+    return _PyAV(_container(source, stack), _seconds_of(_container(source, stack)))
 
 
-def _rewound(file: IO[bytes]) -> int:
-    os.lseek(file.fileno(), 0, os.SEEK_SET)
-    return file.fileno()
+def _unnamed(source: str | bytes, stack: ExitStack) -> IO[bytes]:
+    """Or the libraries would go by the name's ending."""
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    return io.FileIO(stack.enter_context(io.FileIO(source)).fileno(), closefd=False)
 
 
-def _undecodable(name: str, reason: object) -> AudioError:
-    return AudioError(f"Cannot decode {name} ({str(reason).rstrip('. ')}). Convert it to WAV or FLAC, or leave it out.")
+def _container(source: str | bytes, stack: ExitStack) -> Any:
+    options = {"format_whitelist": _CONTAINERS}
+    container = stack.enter_context(av.open(_unnamed(source, stack), "r", options=options, metadata_errors="ignore"))
+    if not container.streams.audio or container.streams.audio[0].codec_context is None:
+        raise OSError("it has no audio track")
+    return container
 
 
 class _ForwardFile(soundfile.SoundFile):
@@ -144,12 +104,9 @@ class _ForwardFile(soundfile.SoundFile):
 
 
 class _SoundFile:
-    def __init__(self, sound: Any, file: IO[bytes]) -> None:
+    def __init__(self, sound: Any, frames: int) -> None:
         self._sound, self.rate, self.channels = sound, sound.samplerate, sound.channels
-        # Without a length tag, an MP3's length is guessed from its first frame, and reading stops there.
-        frames = (count_samples(file) if sound.format == "MP3" else None) or sound.frames
-        self.would_stop_early = frames > sound.frames + self.rate // 10 or frames >= 2**62
-        self.seconds = min(frames, sound.frames) / self.rate
+        self.seconds = frames / self.rate
 
     def blocks(self, first: int) -> Iterator[Frames]:
         if first:
@@ -160,7 +117,7 @@ class _SoundFile:
             yield block
 
 
-def _seconds_of(av: Any, container: Any) -> float:
+def _seconds_of(container: Any) -> float:
     stream, kind = container.streams.audio[0], container.format.name
     if kind.startswith("mov") and stream.duration:
         return float(stream.duration * stream.time_base)
@@ -173,8 +130,8 @@ def _seconds_of(av: Any, container: Any) -> float:
 
 
 class _PyAV:
-    def __init__(self, av: Any, container: Any, seconds: float) -> None:
-        self._av, self._container, self._stream = av, container, container.streams.audio[0]
+    def __init__(self, container: Any, seconds: float) -> None:
+        self._container, self._stream = container, container.streams.audio[0]
         self.rate, self.channels, self.seconds = self._stream.rate, self._stream.layout.nb_channels, seconds
         self._origin = self._stream.start_time or 0
 
@@ -183,7 +140,7 @@ class _PyAV:
         if position is None:  # A second early, for the codec to settle.
             self._container.seek(self._origin + int((first / self.rate - 1) / stream.time_base), stream=stream)
         # Packed samples: PyAV mishandles planar frames of eight channels or more.
-        converter = self._av.AudioResampler(format="flt", layout=stream.layout, rate=self.rate)
+        converter = av.AudioResampler(format="flt", layout=stream.layout, rate=self.rate)
         for frame in self._container.decode(stream):
             if position is None:
                 position = round((frame.pts - self._origin) * stream.time_base * self.rate)

@@ -36,16 +36,16 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def read_table(path: Path, known_columns: Collection[str], *, verbatim: bool = False) -> Table:
+def read_table(path: Path, encoding: str | None, known_columns: Collection[str], *, verbatim: bool = False) -> Table:
     """The table in `path`, whose header is the first line with one of `known_columns`.
 
     With `verbatim`, quotes in a TSV are text unless they come doubled, as in Common Voice.
     """
-    lines = read_lines(path)
+    lines = read_lines(path, encoding)
     top = list(islice(lines, _LINES_ABOVE_THE_HEADER))
     first = next((line.strip() for line in top if line.strip()), "")
     if first.startswith("{") or (path.suffix.lower() in (".json", ".jsonl") and first):
-        return _json_table(path, chain(top, lines), first)
+        return _json_table(path, encoding, chain(top, lines), first)
     index, delimiter, header = _find_header(top, known_columns)
     below = chain(top[index + 1 :], lines)
     if delimiter == "\t":
@@ -122,16 +122,14 @@ def _regular(path: Path, rows: Rows, header: list[str]) -> Rows:
         yield number, cells if len(cells) >= width else [*cells, *[None] * (width - len(cells))]
 
 
-def _json_table(path: Path, lines: Iterator[str], first: str) -> Table:
+def _json_table(path: Path, encoding: str | None, lines: Iterator[str], first: str) -> Table:
     """JSON lines, or one JSON list. Objects may differ in their keys, so the file is read twice."""
     if first.startswith("["):
         whole = _parsed(path, 1, "".join(lines))
         return _from_objects(path, lambda: enumerate(whole if isinstance(whole, list) else [whole], 1), "item")
 
     def objects() -> Iterator[tuple[int, Any]]:
-        return (
-            (n, _parsed(path, n, line)) for n, line in enumerate(read_lines(path), 1) if not line.isspace() and line
-        )
+        return ((n, _parsed(path, n, line)) for n, line in enumerate(read_lines(path, encoding), 1) if line.strip())
 
     return _from_objects(path, objects, "line")
 

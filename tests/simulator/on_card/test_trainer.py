@@ -149,7 +149,7 @@ def test_every_fused_kernel_is_on_by_default_and_can_be_switched_off(tmp_path, c
 def test_flags_reach_the_bridge(tmp_path):
     flags = {"flash_attention_recompute": True, "flash_attention_fast_softmax": True, "pipelining_fwd_bwd": True}
     model = stock_model()
-    trainer = trainer_for(tmp_path, model, max_steps=1, **flags)
+    trainer = trainer_for(tmp_path, model, GaudiConfig(), max_steps=1, **flags)
     with watch() as training:
         trainer.train()
     with watch() as evaluation:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ....errors import UsageError
 from ...utterance import Utterance
 
 SPLIT_NAME = re.compile(r"(train(ing)?|val(id(ation)?)?|dev(el(opment)?)?|test(ing)?|eval)([-_.].*|\d*)", re.IGNORECASE)
@@ -26,6 +27,13 @@ class ReadOptions:
     hub_config: str | None = None
     token: str | None = None
     cache_dir: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"Unknown --encoding {self.encoding!r}. Give a name such as cp1250 or gbk.") from None
 
 
 class Part(NamedTuple):

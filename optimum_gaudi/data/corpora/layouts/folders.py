@@ -57,7 +57,7 @@ def _chapters(listings: list[Path], options: ReadOptions, split: str) -> Iterato
         chapter = listing.parent
         audio = (path for path in chapter.iterdir() if path.suffix.lower() in _AUDIO_SUFFIXES)
         files = {path.stem: path for path in sorted(audio, key=lambda path: path.suffix == ".flac")}
-        for line in filter(str.strip, read_lines(listing)):
+        for line in filter(str.strip, read_lines(listing, options.encoding)):
             id, *text = line.split(maxsplit=1)
             path, speaker = str(files.get(id, chapter / f"{id}.flac")), id.partition("-")[0]
             yield Utterance(
@@ -80,7 +80,9 @@ def _audio_files(root: Path) -> Iterator[Path]:
         new = (name for name in children if os.path.realpath(os.path.join(folder, name)) not in seen)
         children[:] = sorted(name for name in new if not name.startswith((".", "__MACOSX")))
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            if path.suffix.lower() in _AUDIO_SUFFIXES or (path.is_file() and is_audio(str(path))):
+            if path.suffix.lower() in _AUDIO_SUFFIXES or (
+                path.suffix != ".txt" and path.is_file() and is_audio(str(path))
+            ):
                 yield path
 
 
@@ -92,5 +94,5 @@ def _loose(root: Path, files: list[Path], options: ReadOptions) -> Iterator[Utte
             path.stem, str(path), split=split, channel=options.channel, label=folders[-1] if folders else None
         )
         if options.needs == "text" and path.with_suffix(".txt").is_file():
-            clip.text = " ".join("".join(read_lines(path.with_suffix(".txt"))).split())
+            clip.text = " ".join("".join(read_lines(path.with_suffix(".txt"), options.encoding)).split())
         yield clip

@@ -27,7 +27,7 @@ def read_manifest_file(path: Path, options: ReadOptions) -> list[Part]:
 def read_audio_folder(root: Path, options: ReadOptions) -> list[Part]:
     """A `metadata` file at the top, or one in each split's folder."""
     found = [path for path in at_first_depth(root, "[mM]etadata.*", 3) if path.suffix.lower() in _SUFFIXES]
-    found = [path for path in found if path.suffix != ".json" or _is_nemo(path)]
+    found = [path for path in found if path.suffix != ".json" or _is_nemo(path, options)]
     for path in found:
         if len(rivals := [other.name for other in found if other.parent == path.parent]) > 1:
             raise UsageError(f"{path.parent} has {' and '.join(rivals)}. Name the one to read in place of the folder.")
@@ -41,7 +41,7 @@ def read_named_manifests(root: Path, options: ReadOptions) -> list[Part]:
     for path in visible(root.glob("*.*")) + visible(root.glob("*/*manifest*.json*")):
         name = re.sub(r"[-_.]?manifests?[-_.]?", "", path.stem) or (path.parent.name if path.parent != root else None)
         is_table = path.suffix.lower() in (".csv", ".tsv", ".jsonl")
-        if _is_nemo(path) or (is_table and (name is None or SPLIT_NAME.fullmatch(name))):
+        if _is_nemo(path, options) or (is_table and (name is None or SPLIT_NAME.fullmatch(name))):
             parts.append(Part(name, partial(_read, path, options, name)))
     return parts
 
@@ -64,7 +64,7 @@ def _common_voice_files(folder: Path) -> list[Path]:
 
 def _read_common_voice(path: Path, options: ReadOptions, split: str | None) -> Iterable[Utterance]:
     table, in_clips = (
-        read_table(path, known_columns(options), verbatim=True),
+        read_table(path, options.encoding, known_columns(options), verbatim=True),
         AudioLocator(path.parent / "clips", options.audio_root),
     )
 
@@ -74,7 +74,7 @@ def _read_common_voice(path: Path, options: ReadOptions, split: str | None) -> I
 
     clips = list(utterances_in(table, options, locate, split))
     if (listing := path.parent / "clip_durations.tsv").is_file():
-        pairs = (line.split()[:2] for line in read_lines(listing) if len(line.split()) >= 2)
+        pairs = (line.split()[:2] for line in read_lines(listing, options.encoding) if len(line.split()) >= 2)
         seconds = {name.rpartition(".")[0]: int(length) / 1000 for name, length in pairs if length.isdecimal()}
         for clip in clips:
             clip.stated_duration = seconds.get(clip.id, clip.stated_duration)
@@ -84,7 +84,7 @@ def _read_common_voice(path: Path, options: ReadOptions, split: str | None) -> I
 def _read(path: Path, options: ReadOptions, split: str | None) -> Iterable[Utterance]:
     if path.suffix.lower() == ".parquet":
         return read_parquet([path], options, split)
-    table = read_table(path, known_columns(options))
+    table = read_table(path, options.encoding, known_columns(options))
     clips = list(utterances_in(table, options, AudioLocator(path.parent, options.audio_root), split))
     # NeMo gives the first segment of a recording no offset.
     if segmented := {clip.audio for clip in clips if clip.offset is not None}:
@@ -93,10 +93,10 @@ def _read(path: Path, options: ReadOptions, split: str | None) -> Iterable[Utter
     return clips
 
 
-def _is_nemo(path: Path) -> bool:
+def _is_nemo(path: Path, options: ReadOptions) -> bool:
     if path.suffix.lower() not in (".json", ".jsonl") or not path.is_file():
         return False
     try:
-        return any("audio_filepath" in line for line in islice(read_lines(path), 5))
+        return any("audio_filepath" in line for line in islice(read_lines(path, options.encoding), 5))
     except UsageError:  # Any JSON file may lie beside the audio.
         return False

@@ -25,7 +25,7 @@ def read_kaldi(root: Path, options: ReadOptions) -> list[Part]:
 
 
 def _kaldi(folder: Path, options: ReadOptions, split: str | None) -> Iterator[Utterance]:
-    listing, recordings = folder / "wav.scp", _entries(folder / "wav.scp")
+    listing, recordings = folder / "wav.scp", _entries(folder / "wav.scp", options)
     for id, (number, entry) in recordings.items():
         if entry.endswith("|") or entry.startswith("|"):
             raise UsageError(
@@ -38,9 +38,12 @@ def _kaldi(folder: Path, options: ReadOptions, split: str | None) -> Iterator[Ut
     first = next((entry for _, entry in recordings.values()), "")
     above = (folder, *folder.absolute().parents[:3], Path())
     locate = AudioLocator(next((base for base in above if (base / first).is_file()), folder), options.audio_root)
-    texts, speakers = _entries(folder / "text", options.needs == "text"), _entries(folder / "utt2spk", False)
-    labels = _entries(folder / (options.label_column or "utt2spk"), options.needs == "label")
-    segments = _entries(folder / "segments", False)
+    texts, speakers = (
+        _entries(folder / "text", options, options.needs == "text"),
+        _entries(folder / "utt2spk", options, False),
+    )
+    labels = _entries(folder / (options.label_column or "utt2spk"), options, options.needs == "label")
+    segments = _entries(folder / "segments", options, False)
 
     for id, (number, entry) in (segments or recordings).items():
         recording, start, seconds = _segment(folder, number, entry, recordings) if segments else (id, None, None)
@@ -51,10 +54,10 @@ def _kaldi(folder: Path, options: ReadOptions, split: str | None) -> Iterator[Ut
         yield Utterance(id, audio, text, split, start, seconds, options.channel, label, speaker)
 
 
-def _entries(path: Path, required: bool = True) -> _Entries:
+def _entries(path: Path, options: ReadOptions, required: bool = True) -> _Entries:
     """Each key's line number, and the rest of its line."""
     entries: _Entries = {}
-    for number, line in enumerate(read_lines(path) if required or path.is_file() else (), 1):
+    for number, line in enumerate(read_lines(path, options.encoding) if required or path.is_file() else (), 1):
         if words := line.split(maxsplit=1):
             if words[0] in entries:
                 raise UsageError(f"{path}, line {number}, repeats the id {words[0]}. Give each line its own.")
@@ -78,27 +81,30 @@ def _segment(folder: Path, number: int, entry: str, recordings: _Entries) -> tup
 def read_fairseq(root: Path, options: ReadOptions) -> list[Part]:
     """`SPLIT.tsv`: a root folder, then paths with sample counts. `SPLIT.wrd` has the text, line for line."""
     if root.is_file():
-        return [Part(None, partial(_fairseq, root, options, None))] if _is_fairseq(root) else []
+        return [Part(None, partial(_fairseq, root, options, None))] if _is_fairseq(root, options) else []
     return [
         Part(path.stem, partial(_fairseq, path, options, path.stem))
         for path in visible(root.glob("*.tsv"))
-        if _is_fairseq(path)
+        if _is_fairseq(path, options)
     ]
 
 
-def _is_fairseq(path: Path) -> bool:
-    top = list(islice(read_lines(path), 2)) if path.suffix == ".tsv" else []
+def _is_fairseq(path: Path, options: ReadOptions) -> bool:
+    top = list(islice(read_lines(path, options.encoding), 2)) if path.suffix == ".tsv" else []
     return len(top) == 2 and "\t" not in top[0].rstrip() and re.fullmatch(r"[^\t]+\t\d+\s*", top[1]) is not None
 
 
 def _fairseq(path: Path, options: ReadOptions, split: str | None) -> Iterator[Utterance]:
-    folder, *rows = (line.strip() for line in read_lines(path))
+    folder, *rows = (line.strip() for line in read_lines(path, options.encoding))
     names, locate = [row.split("\t")[0] for row in rows if row], AudioLocator(path.parent, options.audio_root)
     texts: list[str | None] = [None] * len(names)
     if options.needs == "text":
         words, letters = path.with_suffix(".wrd"), path.with_suffix(".ltr")
         source = letters if letters.is_file() and not words.is_file() else words
-        lines = (line.replace(" ", "").replace("|", " ") if source == letters else line for line in read_lines(source))
+        lines = (
+            line.replace(" ", "").replace("|", " ") if source == letters else line
+            for line in read_lines(source, options.encoding)
+        )
         texts = [line.strip() for line in lines]
         if len(texts) < len(names) or any(texts[len(names) :]):
             raise UsageError(
