@@ -6,21 +6,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .compat import drop_hub_kernels, warn_if_untested
+from .compat import attention_of, drop_hub_kernels, set_attention, supports_sdpa, warn_if_untested
 from .errors import UsageError
-from .models import data2vec_audio, hubert, unispeech, unispeech_sat, wav2vec2, wavlm, whisper
 from .models.attention import check_attention, default_attention, register_attention
 from .models.port import Port, Ported, ported_modules
-
-PORTS: dict[str, Port] = {
-    "wav2vec2": wav2vec2.PORT,
-    "hubert": hubert.PORT,
-    "data2vec-audio": data2vec_audio.PORT,
-    "unispeech": unispeech.PORT,
-    "unispeech-sat": unispeech_sat.PORT,
-    "wavlm": wavlm.PORT,
-    "whisper": whisper.PORT,
-}
+from .models.registry import PORTS
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -64,13 +54,13 @@ def adapt_model(model: Model, *, exact_padding: bool = True) -> Model:
     warn_if_untested()
     register_attention()
     for backbone, _ in backbones:
-        check_attention(backbone.config._attn_implementation)
+        check_attention(attention_of(backbone.config))
     drop_hub_kernels(model)
     for backbone, port in backbones:
         # What transformers gives a model that asked for nothing.
-        unasked = "sdpa" if backbone._supports_sdpa else "eager"
-        if not isinstance(backbone, Ported) and backbone.config._attn_implementation == unasked:
-            backbone.config._attn_implementation = default_attention()
+        unasked = "sdpa" if supports_sdpa(backbone) else "eager"
+        if not isinstance(backbone, Ported) and attention_of(backbone.config) == unasked:
+            set_attention(backbone.config, default_attention())
         _swap(backbone, port, exact_padding)
     return model
 
@@ -99,12 +89,11 @@ def _swapping(constructor: Callable[..., None], port: Port, exact_padding: bool)
         # A subclass with a forward of its own expects stock children. Its backbone is swapped by itself.
         if not port.covers(self):
             return constructor(self, config, *args, **kwargs)
-        check_attention(config._attn_implementation)
-        wanted = config._attn_implementation or default_attention()
+        check_attention(wanted := attention_of(config) or default_attention())
         # A stock class without SDPA refuses every name but this one.
-        config._attn_implementation = wanted if self._supports_sdpa else "eager"
+        set_attention(config, wanted if supports_sdpa(self) else "eager")
         constructor(self, config, *args, **kwargs)
-        config._attn_implementation = wanted
+        set_attention(config, wanted)
         _swap(self, port, exact_padding)
 
     return construct_and_swap

@@ -9,7 +9,7 @@ from .data.corpora.corpus import ReadOptions
 from .errors import UsageError
 from .inference.jobs import commands
 from .inference.transcriber import Transcriber
-from .recipes import ctc, seq2seq
+from .recipes import recipe_for
 
 
 def finetune(
@@ -17,15 +17,15 @@ def finetune(
 ) -> dict[str, float]:
     """`optimum-gaudi finetune`, with its flags as keywords. `data` may also be a `Dataset` or `DatasetDict`."""
     name = os.fspath(model)
-    config = Checkpoint(name, *map(flags.get, ("cache_dir", "token", "model_revision"))).config()
-    recipe: Any = seq2seq if config.is_encoder_decoder else ctc
-    flags = recipe.TRAINING_DEFAULTS | flags
+    checkpoint = Checkpoint(name, *map(flags.get, ("cache_dir", "token", "model_revision")))
+    recipe = recipe_for(checkpoint.port().recognition_task)
+    flags = recipe.defaults | flags
     flags |= {"model_name_or_path": name, "dataset_name": data, "output_dir": os.fspath(output_dir)}
-    classes = recipe.ARGUMENTS
+    classes = recipe.arguments
     shares = [{each.name: flags.pop(each.name) for each in fields(kind) if each.name in flags} for kind in classes]
     if flags:
         raise UsageError(f"Unknown keyword {next(iter(flags))!r}. See optimum-gaudi finetune --help_all.")
-    return recipe.train(*(kind(**share) for kind, share in zip(classes, shares, strict=True)))
+    return recipe(*(kind(**share) for kind, share in zip(classes, shares, strict=True))).run()
 
 
 def evaluate(

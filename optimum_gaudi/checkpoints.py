@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer
-from transformers.utils import cached_file
 
-from .adapter import PORTS, ensure_adapted
-from .compat import unpartitioned
+from .adapter import ensure_adapted
+from .compat import hub_has_file, unpartitioned
 from .errors import UsageError, first_line, some_of
+from .log import logger
+from .models.frontend import Frontend
+from .models.port import Port, Task
+from .models.registry import port_for
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,19 @@ class Checkpoint:
         """The checkpoint that a flag such as --config_name names, if it names one."""
         return self if name is None else replace(self, name=name, revision=None)
 
-    def config(self) -> Any:
+    def config(self, task: Task | None = None) -> Any:
+        """That of a model with a port, and with a head for `task` if one is given."""
         remedy = "Give a folder with a config.json, or a model name on the Hugging Face Hub that you can reach"
         with self._explained("model", remedy):
             config = AutoConfig.from_pretrained(self.name, **self._hub_options())
-        if config.model_type not in PORTS:
-            raise UsageError(
-                f"{self.name} is a {config.model_type} model, which has no Gaudi port. "
-                f"Choose a checkpoint of type {', '.join(PORTS)}."
-            )
+        port_for(config, self.name, task)
         return config
+
+    def port(self, config: Any = None) -> Port:
+        return port_for(config or self.config(), self.name)
+
+    def frontend(self, config: Any) -> Frontend:
+        return self.port(config).frontend(config, self.feature_extractor())
 
     def feature_extractor(self) -> Any:
         with self._explained("feature extractor of", "Save the processor beside the model"):
@@ -50,8 +56,7 @@ class Checkpoint:
         if Path(self.name).is_dir():
             return (Path(self.name) / file).is_file()
         with self._explained("vocabulary of", "Check the name and your connection"):
-            found = cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self._hub_options())
-        return found is not None
+            return hub_has_file(self.name, file, **self._hub_options())
 
     def tokenizer(self, language: str | None = None) -> Any:
         """With a `language`, that vocabulary of a multilingual CTC checkpoint."""
@@ -71,28 +76,30 @@ class Checkpoint:
         with self._explained(f"{language} adapter of", f"Check that it has adapter.{language}.safetensors"):
             model.load_adapter(language, **self._hub_options())
 
-    def model(self, auto_class: Any, config: Any, *, new_head: str | None = None) -> tuple[Any, list[str]]:
+    def model(self, task: Task, config: Any, *, new_head: bool = False) -> tuple[Any, list[str]]:
         """The adapted model in fp32, and the names of the weights that the checkpoint lacks.
 
-        The linear layer `new_head` is initialised afresh, even where the checkpoint's has its size.
+        With `new_head` the last layer is initialised afresh, even where the checkpoint's has its size.
         """
+        port = port_for(config, self.name, task)
         with (
             self._explained("weights of", "Check that model.safetensors is whole and matches config.json"),
             unpartitioned(),
         ):
-            model, report = auto_class.from_pretrained(
+            model, report = port.tasks[task].from_pretrained(
                 self.name,
                 config=config,
-                ignore_mismatched_sizes=new_head is not None,
+                ignore_mismatched_sizes=new_head,
                 output_loading_info=True,
                 **self._hub_options(),
             )
         missing = set(report["missing_keys"])
         missing |= {key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]}
         if new_head:
-            torch.nn.init.normal_(getattr(model, new_head).weight, std=config.initializer_range)
-            torch.nn.init.zeros_(getattr(model, new_head).bias)
-            missing -= {f"{new_head}.weight", f"{new_head}.bias"}
+            last = port.head(task).head_layers[-1]
+            torch.nn.init.normal_(getattr(model, last).weight, std=config.initializer_range)
+            torch.nn.init.zeros_(getattr(model, last).bias)
+            missing -= {f"{last}.weight", f"{last}.bias"}
         for name in [name for name in missing if name.endswith("masked_spec_embed")]:
             # Common in published checkpoints, and some transformers releases leave it uninitialised.
             torch.nn.init.uniform_(model.get_parameter(name))
@@ -110,6 +117,11 @@ class Checkpoint:
             yield
         except Exception as error:  # The Hub client, safetensors and transformers share no error type.
             raise UsageError(f"Cannot load the {what} {self.name} ({first_line(error)}). {remedy}.") from error
+
+
+def warn_of_new_weights(names: list[str]) -> None:
+    if names:
+        logger.warning("Not in the checkpoint, so newly initialised: %s.", some_of(names))
 
 
 def languages_of(tokenizer: Any) -> list[str]:

@@ -1,20 +1,24 @@
-"""Every difference between the supported transformers releases that the package has to know."""
+"""Every difference between the supported transformers releases that the package knows, and their private names."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields
 from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import transformers
 from packaging.version import Version
-from torch import nn
+from torch import Tensor, nn
 from transformers.integrations import deepspeed
 from transformers.modeling_outputs import Seq2SeqLMOutput
 from transformers.models.wav2vec2 import modeling_wav2vec2
+from transformers.utils import cached_file
 
 from .log import logger
+from .temporary import temporarily
 
 NEWEST_TESTED = (5, 27)
 
@@ -44,14 +48,9 @@ def drop_hub_kernels(model: nn.Module) -> None:
             module.use_kernels = False  # type: ignore[assignment]
 
 
-@contextmanager
-def unpartitioned() -> Iterator[None]:
+def unpartitioned() -> AbstractContextManager[None]:
     """Load models whole; ZeRO-3 partitions them when training starts. Its own loading trips over the weight norm."""
-    config, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
-    try:
-        yield
-    finally:
-        deepspeed._hf_deepspeed_config_weak_ref = config
+    return temporarily(deepspeed, "_hf_deepspeed_config_weak_ref", None)
 
 
 @cache
@@ -73,12 +72,12 @@ def switch_on_bf16(args: Any) -> None:
 
 
 @contextmanager
-def accelerate_settings(args: Any) -> Iterator[None]:
+def accelerate_settings(**flags: Any) -> Iterator[None]:
     """transformers 4 hands bf16 and compilation to accelerate in variables, and leaves them set for every later run."""
     settings = {
-        "ACCELERATE_MIXED_PRECISION": "fp16" if args.fp16 else "bf16" if args.bf16 else None,
-        "ACCELERATE_DYNAMO_BACKEND": args.torch_compile_backend,
-        "ACCELERATE_DYNAMO_MODE": args.torch_compile_mode,
+        "ACCELERATE_MIXED_PRECISION": "fp16" if flags.get("fp16") else "bf16" if flags.get("bf16") else None,
+        "ACCELERATE_DYNAMO_BACKEND": flags.get("torch_compile_backend"),
+        "ACCELERATE_DYNAMO_MODE": flags.get("torch_compile_mode"),
     }
     previous = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update({name: value for name, value in settings.items() if value})
@@ -88,3 +87,78 @@ def accelerate_settings(args: Any) -> Iterator[None]:
         for name in settings:
             os.environ.pop(name, None)
         os.environ.update(previous)
+
+
+# transformers' private names. No other module touches one.
+
+
+class PrivateModelHooks:
+    """What a ported model tells transformers."""
+
+    _supports_sdpa = True
+
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        return True  # Stock decides by searching the source of the class's module.
+
+
+def attention_of(config: Any) -> Any:
+    return config._attn_implementation
+
+
+def set_attention(config: Any, implementation: str) -> None:
+    config._attn_implementation = implementation
+
+
+def supports_sdpa(model: Any) -> bool:
+    return model._supports_sdpa
+
+
+def keep_input_grad_hook(model: Any, hook: Any) -> None:
+    """Where `disable_input_require_grads` looks for it."""
+    model._require_grads_hook, model._require_grads_hooks = hook, [hook]
+
+
+def is_trainable(feature_encoder: Any) -> bool:
+    return feature_encoder._requires_grad
+
+
+def adapter_weights(model: Any) -> dict[str, nn.Parameter]:
+    """An MMS model's attention adapters and CTC head."""
+    return model._get_adapters()
+
+
+def position_buckets(wavlm_attention: Any, offsets: Tensor) -> Tensor:
+    return wavlm_attention._relative_positions_bucket(offsets)
+
+
+def generation_defaults(config: Any) -> dict[str, Any]:
+    return vars(transformers.GenerationConfig()) | getattr(config, "_get_default_generation_params", dict)()
+
+
+def whisper_max_length(model: Any, prompts: Tensor, max_length: int) -> int:
+    """With the prompt. Releases differ in whether it counts towards `max_length`."""
+    lengths = SimpleNamespace(max_length=max_length, max_new_tokens=None)
+    model._set_max_new_tokens_and_length(model.config, prompts, lengths)
+    return lengths.max_length
+
+
+def hub_has_file(name: str, file: str, **options: Any) -> bool:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **options) is not None
+
+
+def train_batch_size(trainer: Any) -> int:
+    """The one in use, which a search for the largest may have lowered."""
+    return trainer._train_batch_size
+
+
+def wrap_checkpoint_saving(trainer: Any, around: Callable[[Path], AbstractContextManager[None]]) -> None:
+    """Have `trainer` write each checkpoint inside `around(the run's folder)`."""
+
+    stock = trainer._save_checkpoint
+
+    def save(model: Any, trial: Any) -> None:
+        with around(Path(trainer._get_output_dir(trial=trial))):
+            stock(model, trial)
+
+    trainer._save_checkpoint = save

@@ -31,3 +31,16 @@ def some_of(items: Collection[object], limit: int = 5) -> str:
     """`items` as a list that fits in one line: "a, b, c and 12 more"."""
     shown = ", ".join(str(item) for item in islice(items, limit))
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def check_at_least(least: int, flags: Any, *names: str) -> None:
+    """Each of the attributes `names` of `flags` that is set."""
+    for name in names:
+        if (value := getattr(flags, name)) is not None and value < least:
+            raise UsageError(f"--{name} is {value}. Set it to {least} or more.")
+
+
+def check_probabilities(flags: Any, *names: str) -> None:
+    for name in names:
+        if not 0 <= (getattr(flags, name) or 0) <= 1:
+            raise UsageError(f"--{name} is {getattr(flags, name)}. Give a probability from 0 to 1.")

@@ -22,6 +22,7 @@ from transformers import (
 
 from optimum_gaudi import adapt_model
 from optimum_gaudi.cli import main
+from optimum_gaudi.execution.preparation import Preparation
 
 ROOT = Path(__file__).parent.parent
 REAL_MODEL = "facebook/wav2vec2-base-960h"
@@ -121,6 +122,11 @@ def gradients(model):
 
 def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def prepared(model):
+    """The copy of `model` that inference runs on."""
+    return Preparation("float32")(model, model.dtype)
 
 
 def operators_of(work):

@@ -9,9 +9,9 @@ from transformers import AutoFeatureExtractor, Wav2Vec2ForCTC, WhisperForConditi
 
 from optimum_gaudi import Transcriber, adapt_model
 from optimum_gaudi.backends import select_backend
-from optimum_gaudi.data.audio.waveforms import normalize
 from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 from optimum_gaudi.inference.jobs.commands import evaluate
+from optimum_gaudi.models.frontend import normalize
 
 from .helpers import REAL_MODEL, read_all, stock_transcripts
 

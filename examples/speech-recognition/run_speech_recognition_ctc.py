@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """CTC fine-tuning, under the name and with the flags of optimum-habana's example.
 
-This is `optimum-gaudi finetune`; `--help` has the flags. The steps are in optimum_gaudi/recipes/ctc/finetune.py.
+This is `optimum-gaudi finetune`; `--help` has the flags. The steps are in optimum_gaudi/recipes/ctc/__init__.py.
 """
 
 import sys

@@ -36,7 +36,7 @@ def add_command(commands: Any) -> Parser:
 def _run(options: argparse.Namespace) -> None:
     from ..errors import UsageError
     from ..inference.jobs.output import check_writable_folder
-    from ..tools.benchmark import Setting, benchmark
+    from ..tools.benchmark import BenchmarkOptions, benchmark
 
     demo, to_file = Path(__file__).parents[2] / "examples/demo/corpus", options.json not in (None, Path("-"))
     if options.data is None and not demo.is_dir():
@@ -45,8 +45,10 @@ def _run(options: argparse.Namespace) -> None:
         check_writable_folder(options.json.parent, "--json")
         if options.json.exists():
             raise UsageError(f"{options.json} already exists. Choose another file for --json.")
-    setting = Setting(options.model, options.device, options.clips, options.steps, options.batch_size, options.rounds)
-    report = benchmark(options.data or str(demo), read_options(options), setting, options.only, options.contenders)
+    sizes = BenchmarkOptions(
+        options.model, options.device, options.clips, options.steps, options.batch_size, options.rounds
+    )
+    report = benchmark(options.data or str(demo), read_options(options), sizes, options.only, options.contenders)
     print(json.dumps(report) if options.json == Path("-") else _as_text(report))
     if to_file:
         options.json.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +64,7 @@ def _as_text(report: dict[str, Any]) -> str:
     ]
     for phase in filter(report.__contains__, ("transcription", "training")):
         table = report[phase]
-        precision = f" in {'bf16' if machine['native_bf16'] else 'fp32'}" * (phase == "training")
+        precision = f" in {'bf16' if machine['native_bf16'] else 'fp32'}" if phase == "training" else ""
         size = f"{table['clips']} clips, {table['audio_seconds']:.0f} s of audio"
         lines += ["", f"{phase.capitalize()}{precision}: {size}"]
         lines.append(f"{'':<32}{'audio s/s':>10}{'range':>18}{'WER':>8}{'of peak':>9}{'memory':>10}{'warm-up':>9}")

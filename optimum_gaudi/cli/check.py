@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from collections import defaultdict
 from typing import Any
 
@@ -22,19 +21,16 @@ def add_command(commands: Any) -> Parser:
     parser.flag("batch_seconds", type=float, metavar="S", help="as for finetune")
     parser.flag("max_graphs", type=int, default=8, metavar="N", help="as for finetune; default: 8")
     parser.flag("min_duration_in_seconds", type=float, default=0, metavar="S", help="as for finetune; default: 0")
-    parser.flag("max_duration_in_seconds", type=float, default=20, metavar="S", help="as for finetune; default: 20")
+    parser.flag("max_duration_in_seconds", type=float, metavar="S", help="as for finetune; default: 20, for Whisper 30")
     parser.flag("json", action="store_true", help="print one JSON object, which lists every problem")
     parser.set_defaults(run=_run)
     return parser
 
 
 def _run(options: argparse.Namespace) -> int:
-    from ..tools.check import Batching, check
+    from ..tools.check import check
 
-    limits = (options.min_duration_in_seconds, options.max_duration_in_seconds)
-    batching = Batching(options.per_device_train_batch_size, options.batch_seconds, options.max_graphs, *limits)
-    threads = min(os.cpu_count() or 1, 16)
-    report = check(options.data, options.model, read_options(options), options.split, batching, threads)
+    report = check(options.data, options.model, read_options(options), options.split, options)
     print(json.dumps(report) if options.json else "\n".join([*_problems(report), "", *_statistics(report)]))
     return int(bool(report["problems"]))
 
@@ -47,7 +43,8 @@ def _problems(report: dict[str, Any]) -> list[str]:
     for problem, rows in groups.items():
         lines.append(f"{len(rows)} of {report['clips']} clips {problem}:")
         lines += [f"  {row['id']}  {row['detail']}".rstrip() for row in rows[:_EXAMPLES]]
-        lines += [f"  and {len(rows) - _EXAMPLES} more, which --json lists"] * (len(rows) > _EXAMPLES)
+        if len(rows) > _EXAMPLES:
+            lines.append(f"  and {len(rows) - _EXAMPLES} more, which --json lists")
     return lines or [f"No problems in {report['clips']} clips."]
 
 

@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import json
 import sys
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError, first_line
+from ..recipes import recipe_for
 from .parser import Parser, add_bridge_flags
 
 SUMMARIES = {
@@ -17,7 +17,7 @@ SUMMARIES = {
     "train-classifier": "fine-tune a checkpoint to give each clip a class",
     "pretrain": "pretrain wav2vec2 on audio without transcripts",
 }
-_RECIPES = dict(zip(SUMMARIES, ("ctc", "seq2seq", "classification", "pretraining"), strict=True))
+_TASKS = dict(zip(SUMMARIES, ("ctc", "seq2seq", "classification", "pretraining"), strict=True))
 
 
 def add_command(commands: Any, name: str) -> Parser:
@@ -43,18 +43,16 @@ def apply_gaudi_config(argv: list[str]) -> None:
         GaudiConfig.from_pretrained(name).declare_autocast_bf16_fp32_ops()
 
 
-def recipe_for(command: str) -> Any:
-    return import_module(f"..recipes.{_RECIPES[command]}", __package__)
-
-
-def _names_whisper(argv: list[str]) -> bool:
+def _command_for_the_model(argv: list[str]) -> str:
+    """`finetune` takes any model that writes text."""
     from ..checkpoints import Checkpoint
 
     parser = Parser(prog="optimum-gaudi finetune", add_help=False)
     for name in ("model_name_or_path", "cache_dir", "token", "model_revision"):
         parser.flag(name)
     known = vars(parser.parse_known_args(argv)[0])
-    return known["model_name_or_path"] is not None and Checkpoint(*known.values()).config().is_encoder_decoder
+    task = "ctc" if known["model_name_or_path"] is None else Checkpoint(*known.values()).port().recognition_task
+    return next(command for command in _TASKS if _TASKS[command] == task)
 
 
 def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> tuple[Any, Any, Any]:
@@ -66,9 +64,9 @@ def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> t
     class DataclassParser(HfArgumentParser, Parser):
         pass
 
-    recipe = recipe_for(command)
-    parser = DataclassParser(recipe.ARGUMENTS, prog=f"optimum-gaudi {command}", description=SUMMARIES[command])
-    parser.set_defaults(**recipe.TRAINING_DEFAULTS)
+    recipe = recipe_for(_TASKS[command])
+    parser = DataclassParser(recipe.arguments, prog=f"optimum-gaudi {command}", description=SUMMARIES[command])
+    parser.set_defaults(**recipe.defaults)
     if {"--help_all", "--help-all"} & set(argv):
         argv = ["--help"]
         add_bridge_flags(parser)  # Only to list them: they have been applied.
@@ -90,10 +88,10 @@ def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> t
 
 
 def _run(options: argparse.Namespace) -> None:
-    command = "finetune-seq2seq" if options.command == "finetune" and _names_whisper(options.rest) else options.command
+    command = _command_for_the_model(options.rest) if options.command == "finetune" else options.command
     model_args, data_args, args = parse(options.rest, options.device, command)
     with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its log.
-        metrics = recipe_for(command).train(model_args, data_args, args)
+        metrics = recipe_for(_TASKS[command])(model_args, data_args, args).run()
     if metrics and args.should_save:
         print(json.dumps(metrics, indent=2))
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..execution.precisions import PRECISIONS
 from .corpus import DATA_HELP, add_corpus_flags, read_options
 from .parser import Parser
 
@@ -51,9 +52,7 @@ def add_evaluate(commands: Any) -> Parser:
 
 def _add_model_flags(parser: Parser) -> None:
     parser.flag("model", required=True, help="a checkpoint folder, or a name on the Hugging Face Hub")
-    parser.flag(
-        "dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="default: bfloat16 where it is native"
-    )
+    parser.flag("dtype", choices=["auto", *PRECISIONS], default="auto", help="default: bfloat16 where it is native")
     parser.flag("batch_size", type=int, metavar="N", help="clips per batch; default: what suits the device")
     parser.flag("no_graphs", action="store_true", help="on a card, use neither HPU graphs nor torch.compile")
     parser.flag("cuda_graphs", action="store_true", help="on a GPU, pad to a few shapes and replay CUDA graphs")

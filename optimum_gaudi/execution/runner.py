@@ -1,70 +1,30 @@
-"""Running a ported model through captured graphs or the compiler."""
+"""Running a ported model as its plan says. Everything that is captured or compiled goes through here."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..backends import Backend, backend_of
 from ..log import logger
-from ..models.attention import FUSED_SDPA
-
-DEFAULT_MAX_GRAPHS = 32
-
-
-@dataclass(frozen=True)
-class Execution:
-    """How a model's forward is run."""
-
-    training_graphs: bool = False
-    inference_graphs: bool = False
-    compiled: bool = False
-    bf16_autocast: bool = False
-    max_graphs: int = DEFAULT_MAX_GRAPHS
-    """Shapes to keep a graph for, in training and in inference each."""
-    free_intermediates: bool = False
-    """Inference graphs give up their intermediate tensors between replays."""
-
-    @classmethod
-    def best_for(cls, backend: Backend, training: bool = True) -> "Execution":
-        """Graphs in a card's lazy mode, the compiler in its eager mode, and plain calls elsewhere."""
-        return cls(backend.lazy and training, backend.lazy, compiled=backend.needs_static_shapes and not backend.lazy)
-
-    @property
-    def replays_inference(self) -> bool:
-        """Whether inference is captured or compiled."""
-        return self.inference_graphs or self.compiled
-
-    def is_static_on(self, backend: Backend) -> bool:
-        """Whether batches should come in a few shapes."""
-        return backend.needs_static_shapes or self.training_graphs or self.inference_graphs
-
-    def describe(self, backend: Backend) -> str:
-        phases = ["training"] * self.training_graphs + ["inference"] * self.inference_graphs
-        if phases:
-            return f"{backend.device.type.upper()} graphs for {' and '.join(phases)}"
-        return "torch.compile" if self.compiled else "no graphs"
+from ..temporary import temporarily
+from .plan import ExecutionPlan
+from .preparation import Preparation
 
 
-class _Forward(nn.Module):
-    """What is captured. The bridge's wrappers cannot be undone, so they get this module and not the user's.
+class _Call(nn.Module):
+    """What is captured. The bridge's wrappers cannot be undone, so they get this module and not the user's."""
 
-    Autocast is entered inside: around a capture it would also apply to the backward pass.
-    """
-
-    def __init__(self, model: Any, device_type: str, bf16_autocast: bool) -> None:
+    def __init__(self, function: Callable[..., Any], model: nn.Module | None) -> None:
         super().__init__()
-        self.model, self.device_type, self.bf16_autocast = model, device_type, bf16_autocast
-        self.fixed_inputs = dict(model.fixed_inputs)
+        self.function, self.model = function, model
 
-    def forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        with torch.autocast(self.device_type, torch.bfloat16, enabled=self.bf16_autocast):
-            # The class's forward: the instance's may be the runner itself.
-            return dict(type(self.model).forward(self.model, **inputs, **self.fixed_inputs, return_dict=True))
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(*inputs)
 
 
 @dataclass
@@ -73,51 +33,68 @@ class _Phase:
 
     name: str
     graphed: bool
-    forward: Callable[..., Any] | None = None
-    parameters: list[tuple[Any, ...]] = field(default_factory=list)
-    """The state of the parameters that `forward` was made for."""
+    calls: dict[Any, Any] = field(default_factory=dict)
+    parameters: dict[Any, Tensor] = field(default_factory=dict)
+    """Those that `calls` were made for, by their state. They are held, so that no other takes one's identity."""
     shapes: set[str] = field(default_factory=set)
     warmed_up: bool = False
 
 
-class StaticRunner:
-    """Calls a `StaticHead` as `execution` says, and hides the aliasing of graph inputs and outputs."""
+class Runner:
+    """Calls a `StaticHead`, and hides the aliasing of graph inputs and outputs."""
 
     is_runner = True
 
-    def __init__(self, model: Any, execution: Execution) -> None:
-        self.model, self.execution = model, execution
-        self.backend = backend_of(next(model.parameters()))
-        self.is_static = execution.is_static_on(self.backend)
-        self._plain = self._new_forward()
-        self._ungraphed = self.backend.compiled(self._new_forward()) if execution.compiled else self._plain
-        self._training = _Phase("training", execution.training_graphs)
-        self._inference = _Phase("inference", execution.inference_graphs)
+    def __init__(self, model: Any, plan: ExecutionPlan) -> None:
+        self.model, self.plan, self.backend = model, plan, plan.backend
+        self._preparation = Preparation(plan.precision or "float32")
+        self._training = _Phase("training", plan.training_graphs)
+        self._inference = _Phase("inference", plan.inference_graphs)
 
     def __call__(self, **inputs: Any) -> Any:
-        """The model's output, in at least fp32 under autocast, for inputs that are on its device."""
+        return self.forward(self.model, inputs)
+
+    def forward(self, model: Any, inputs: dict[str, Any]) -> Any:
+        """The output of the model or its prepared copy, in at least fp32 under autocast, for inputs on its device."""
         # Order and every Python value are part of a graph's key, so only what the model reads goes in.
-        inputs = {name: inputs[name] for name in self.model.input_names if inputs.get(name) is not None}
-        late_loss = "labels" in inputs and self.is_static and not self.model.loss_is_static()
-        outputs = self._run({name: value for name, value in inputs.items() if not (late_loss and name == "labels")})
-        if self.execution.bf16_autocast:
+        inputs = {name: inputs[name] for name in model.input_names if inputs.get(name) is not None}
+        late_loss = "labels" in inputs and self.plan.is_static and not model.loss_is_static()
+        outputs = self._run(
+            model, {name: each for name, each in inputs.items() if not (late_loss and name == "labels")}
+        )
+        if self.plan.bf16_autocast:
             outputs = tree_map_only(Tensor, Tensor.float, outputs)
         if late_loss:
-            outputs["loss"] = self.model.loss_from_logits(outputs["logits"], inputs)
-        return self.model.output_class(**outputs)
+            outputs["loss"] = model.loss_from_logits(outputs["logits"], inputs)
+        return model.output_class(**outputs)
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
+    def prepare(self, autocast: torch.dtype | None = None, afresh: bool = False) -> Any:
+        """The model for inference, with its weights as they are now. `afresh` keeps nothing that was made from them."""
+        if afresh:
+            self._preparation.layers.clear()
+        before = {layer for _, layer in self._preparation.layers.values()}
+        prepared = self._preparation(self.model, autocast or self.model.dtype)
+        if afresh or before != {layer for _, layer in self._preparation.layers.values()}:
+            self._inference.calls.clear()
+        return prepared
+
+    def stateful(self, key: Any, make_state: Callable[[], Any], *methods: str) -> tuple[Any, ...]:
+        """An object whose `methods` update its tensors in place, and then those methods, each as one graph."""
+        calls = self._calls_of(self._inference)
+        if key not in calls:
+            if not self.plan.is_static:
+                calls.clear()  # Making one costs less than keeping it.
+            with torch.inference_mode(False):  # Or a later call outside that mode could not update the tensors.
+                state = make_state()
+            calls[key] = (
+                state,
+                *(self._replayed(_Call(getattr(state, name), None), self._inference) for name in methods),
+            )
+        return calls[key]
+
+    def installed(self) -> AbstractContextManager[None]:
         """Serve the model's own forward for a while, so that wrappers such as DDP stay outside the graphs."""
-        previous = vars(self.model).get("forward")
-        self.model.forward = self
-        try:
-            yield
-        finally:
-            if previous is None:
-                del self.model.forward
-            else:
-                self.model.forward = previous
+        return temporarily(self.model, "forward", self)
 
     @contextmanager
     def warming_up(self, training: bool) -> Iterator[None]:
@@ -130,55 +107,56 @@ class StaticRunner:
 
     def describe(self, with_loss: bool) -> str:
         """The device, mode, precision and kernels in use, in one line."""
-        model, backend = self.model, self.backend
-        precision = "bfloat16 autocast" if self.execution.bf16_autocast else str(model.dtype).removeprefix("torch.")
-        attention = model.config._attn_implementation
-        if attention == FUSED_SDPA:
-            attention = backend.describe_attention(model.kernel_options)
-            if "Fused" in attention and any(getattr(module, "learns_its_mask", False) for module in model.modules()):
-                attention += ", but torch SDPA wherever the position bias needs a gradient"
-        line = f"Running on {backend.name} in {precision}, {self.execution.describe(backend)}; attention: {attention}"
-        return f"{line}; {loss}" if with_loss and (loss := model.describe_loss(backend)) else line
+        plan, kernels = self.plan, self.model.describe_kernels(self.backend, with_loss)
+        precision = "bfloat16 autocast" if plan.bf16_autocast else plan.precision or str(self.model.dtype)
+        return f"Running on {self.backend.name} in {precision.removeprefix('torch.')}, {plan.describe()}; {kernels}"
 
-    def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _run(self, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        forward = partial(_forward, model, self.backend.device.type, self.plan.bf16_autocast, dict(model.fixed_inputs))
         # A graph fixes both dropout and autograd as they were at capture, so a mixed state gets none.
-        if not self.is_static or self.model.training != torch.is_grad_enabled():
-            return self._plain(inputs)
-        phase = self._training if self.model.training else self._inference
-        forward = self._graphs_for(phase) if phase.graphed else self._ungraphed
+        if not self.plan.is_static or model.training != torch.is_grad_enabled():
+            return forward(inputs)
+        phase = self._training if model.training else self._inference
+        if "forward" not in (calls := self._calls_of(phase)):
+            calls["forward"] = self._replayed(_Call(forward, model), phase, self.plan.free_intermediates)
         self._note_shape(phase, inputs)
         # A replay overwrites the tensors of the capturing call, and returns the same buffers each time.
-        return _cloned(forward(_cloned(inputs))) if phase.graphed else forward(inputs)
+        return _cloned(calls["forward"](_cloned(inputs))) if phase.graphed else calls["forward"](inputs)
 
-    def _graphs_for(self, phase: _Phase) -> Callable[..., Any]:
-        """The phase's graphs. They hold the parameters' buffers and know which get a gradient: a change voids them."""
-        training = phase is self._training
-        parameters = [(self.backend.identity(p), training and p.requires_grad) for p in self.model.parameters()]
-        if phase.forward is not None and parameters != phase.parameters:
-            logger.info("The parameters, or which of them train, changed: capturing %s graphs anew.", phase.name)
-            phase.forward, phase.shapes, phase.warmed_up = None, set(), False
-        if phase.forward is None:
-            module, limit = self._new_forward(), self.execution.max_graphs
-            if training:
-                phase.forward = self.backend.training_graphs(module, limit)
-            else:
-                phase.forward = self.backend.inference_graphs(module, limit, self.execution.free_intermediates)
-            phase.parameters = parameters
-        return phase.forward
+    def _calls_of(self, phase: _Phase) -> dict[Any, Any]:
+        """Graphs hold the parameters' buffers and know which get a gradient, so a change voids them."""
+        training, identity = phase is self._training, self.backend.identity
+        parameters = {(identity(each), training and each.requires_grad): each for each in self.model.parameters()}
+        if phase.calls and parameters.keys() != phase.parameters.keys():
+            if phase.graphed:
+                logger.info("The parameters, or which of them train, changed: capturing %s graphs anew.", phase.name)
+            phase.calls, phase.shapes, phase.warmed_up = {}, set(), False
+        phase.parameters = parameters
+        return phase.calls
+
+    def _replayed(self, call: _Call, phase: _Phase, free_intermediates: bool = False) -> Callable[..., Any]:
+        if not phase.graphed:
+            return self.backend.compiled(call) if self.plan.compiled else call
+        if phase is self._training:
+            return self.backend.training_graphs(call, self.plan.max_graphs)
+        return self.backend.inference_graphs(call, self.plan.max_graphs, free_intermediates)
 
     def _note_shape(self, phase: _Phase, inputs: dict[str, Any]) -> None:
         shape = ", ".join(f"{k} {list(v.shape) if isinstance(v, Tensor) else v}" for k, v in inputs.items())
         if shape in phase.shapes:
             return
         phase.shapes.add(shape)
-        if phase.graphed and len(phase.shapes) > self.execution.max_graphs:
-            limit = self.execution.max_graphs
+        if phase.graphed and len(phase.shapes) > (limit := self.plan.max_graphs):
             logger.warning("All %d %s graphs are taken, so this shape runs without one: %s.", limit, phase.name, shape)
         elif phase.warmed_up:
             logger.warning("Compiling a new %s shape after warm-up: %s.", phase.name, shape)
 
-    def _new_forward(self) -> _Forward:
-        return _Forward(self.model, self.backend.device.type, self.execution.bf16_autocast)
+
+def _forward(model: Any, device_type: str, bf16: bool, fixed: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    # Autocast is entered inside the graph: around a capture it would also apply to the backward pass.
+    with torch.autocast(device_type, torch.bfloat16, enabled=bf16):
+        # The class's forward: the instance's may be the runner itself.
+        return dict(type(model).forward(model, **inputs, **fixed, return_dict=True))
 
 
 def _cloned(tensors: dict[str, Any]) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..data.batching.buckets import Shape
 from ..log import logger
-from .runner import StaticRunner
+from .runner import Runner
 
 
 def warm_up(
-    runner: StaticRunner,
+    runner: Runner,
     shapes: Iterable[Shape],
     filler_batch: Callable[[Shape], dict[str, Tensor]],
     step: Callable[[dict[str, Tensor]], object],
@@ -31,5 +31,5 @@ def warm_up(
                 shape.rows,
                 shape.samples,
                 time.perf_counter() - started,
-                runner.backend.describe_memory(),
+                runner.backend.monitor.describe_memory(),
             )

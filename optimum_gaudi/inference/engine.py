@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..backends import Backend
 from ..data.audio.decoders import AudioError
 from ..data.audio.waveforms import Clip, sample_count
 from ..data.batching.buckets import Shape
 from ..data.batching.loading import FILLER, Slot, SpeechDataset
 from ..data.batching.threads import prefetched
-from ..execution.runner import Execution
+from ..execution.runner import Runner
+from ..log import logger
+from ..models.frontend import Frontend
 from .transcript import Transcript
 
 STATIC_ROWS = 8
@@ -39,20 +40,32 @@ class Usage:
         self.shapes.add((shape.rows, shape.samples))
 
 
+@dataclass(frozen=True)
+class DecodingOptions:
+    """The keywords of `Transcriber` that change a text. An engine refuses those that do not apply to it."""
+
+    window_seconds: float | None = None
+    language: str | None = None
+    task: str | None = None
+    timestamps: bool = False
+
+
 class Engine:
     """A kind of model supplies its shapes, one batch's transcripts, and those of a clip too long for one row."""
 
     longest_row: int
     """In samples."""
 
-    def __init__(self, backend: Backend, execution: Execution, sampling_rate: int, batch_size: int | None) -> None:
-        self.backend, self.sampling_rate, self.batch_size = backend, sampling_rate, batch_size
-        self.is_static = execution.is_static_on(backend)
-        self.usage = Usage()
+    def __init__(self, runner: Runner, frontend: Frontend, batch_size: int | None) -> None:
+        self.runner, self.frontend, self.batch_size = runner, frontend, batch_size
+        self.is_static, self.sampling_rate = runner.plan.is_static, frontend.sampling_rate
+        self.usage, self._filler_batch = Usage(), SpeechDataset([], frontend).filler_batch
+        logger.info(runner.describe(with_loss=False))
 
     def transcribe(self, clips: Sequence[Clip]) -> Iterator[Transcript | AudioError]:
         """One result per clip, each as soon as it and all before it are done. Every header must be readable."""
         lengths = [sample_count(clip, self.sampling_rate) for clip in clips]
+        self.runner.model.eval()
         self._prepare(lengths)
         self.usage = Usage()
         for group in self._groups(lengths):
@@ -72,9 +85,6 @@ class Engine:
         """Of the next batch, when so many `clips` are left."""
         raise NotImplementedError
 
-    def _dataset(self, clips: Sequence[Clip]) -> SpeechDataset:
-        raise NotImplementedError
-
     def _transcribe_batch(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Transcript | None]:
         """None for a row that turns out to need the treatment of a long clip."""
         raise NotImplementedError
@@ -86,7 +96,7 @@ class Engine:
         """Where a new shape is free, a batch has no filler."""
         if self.is_static:
             return min(self.batch_size or STATIC_ROWS, 1 << max(clips - 1, 0).bit_length())
-        fitting = int(self.backend.batch_seconds * self.sampling_rate) // max(width, 1)
+        fitting = int(self.runner.backend.batch_seconds * self.sampling_rate) // max(width, 1)
         return min(self.batch_size or max(min(fitting, _DYNAMIC_ROWS), 1), clips)
 
     def _groups(self, lengths: Sequence[int]) -> Iterator[range]:
@@ -99,7 +109,7 @@ class Engine:
                 first, batches = index + 1, 0.0
 
     def _transcribe_short(self, clips: Sequence[Clip]) -> list[Transcript | AudioError | None]:
-        dataset = self._dataset(clips)
+        dataset = SpeechDataset(clips, self.frontend)
 
         def batches() -> Iterator[tuple[Shape, list[int], dict[str, Any]]]:
             order = np.argsort(np.negative(dataset.lengths), kind="stable").tolist()
@@ -109,7 +119,7 @@ class Engine:
                 rows = dataset.__getitems__(
                     [Slot(clip, shape) for clip in members + [FILLER] * (shape.rows - len(members))]
                 )
-                yield shape, [len(row.waveform) for row in rows], dataset.collate(rows)
+                yield shape, [row.samples for row in rows], dataset.collate(rows)
 
         results: dict[int, Transcript | AudioError | None] = {}
         for shape, lengths, batch in prefetched(batches()):

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCTC, AutoModelForSpeechSeq2Seq
 
 from ..adapter import ensure_adapted
 from ..backends import select_backend
@@ -17,12 +17,16 @@ from ..data.audio.waveforms import ArrayClip, Clip
 from ..data.corpora.corpus import Corpus, ReadOptions
 from ..data.utterance import Utterance
 from ..errors import UsageError, some_of
-from ..execution.runner import Execution
+from ..execution.plan import ExecutionPlan
+from ..execution.precisions import PRECISIONS, Precision
+from ..execution.runner import Runner
 from ..models.port import static_head
 from .ctc.engine import CTCEngine
-from .engine import Engine
+from .engine import DecodingOptions, Engine
 from .transcript import Transcript
 from .whisper.engine import WhisperEngine
+
+_ENGINES: dict[str, Any] = {"ctc": CTCEngine, "seq2seq": WhisperEngine}
 
 
 class Transcriber:
@@ -41,25 +45,21 @@ class Transcriber:
         language: str | None = None,
         task: str | None = None,
         timestamps: bool = False,
+        dtype: str | None = None,
     ) -> None:
-        """Use `model` on the device and in the dtype that it has. It is adapted in place."""
+        """Use `model` on the device and in the dtype that it has, which must suit `dtype`. It is adapted in place."""
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"The batch size must be at least 1, not {batch_size}.")
         ensure_adapted(model)
         self.model, self.feature_extractor, self.tokenizer = model, feature_extractor, tokenizer
-        head = static_head(model)
-        parts = (head, feature_extractor, tokenizer, batch_size, _execution(model.device, graphs, cuda_graphs))
-        self._engine: Engine
-        if hasattr(head, "lm_head"):
-            if task is not None or language not in (None, getattr(tokenizer, "target_lang", None)):
-                raise UsageError("A CTC model takes no task, and its language is that of its adapter. Name neither.")
-            self._engine = CTCEngine(*parts, window_seconds)
-        elif hasattr(head, "proj_out"):
-            if window_seconds is not None:
-                raise UsageError("Whisper's window is fixed. Name no window_seconds.")
-            self._engine = WhisperEngine(*parts, language, task, timestamps)
-        else:
+        if (head := static_head(model)) is None or head.task not in _ENGINES:
             raise UsageError(f"{type(model).__name__} cannot transcribe. Pass Whisper, or a model with a CTC head.")
+        if dtype is not None and model.dtype != getattr(torch, weights := _precision(dtype).weights):
+            raise UsageError(f"For {dtype} the model must be in {weights}, not {model.dtype}. Cast it first.")
+        runner = Runner(head, replace(_plan(model.device, graphs, cuda_graphs), precision=dtype))
+        frontend = head.port.frontend(head.config, feature_extractor)
+        options = DecodingOptions(window_seconds, language, task, timestamps)
+        self._engine: Engine = _ENGINES[head.task](runner, frontend, tokenizer, batch_size, options)
 
     @classmethod
     def from_pretrained(
@@ -93,21 +93,19 @@ class Transcriber:
         precision = str(dtype).removeprefix("torch.")
         if precision == "auto":
             precision = "bfloat16" if backend.has_native_bf16() else "float32"
-        elif precision not in ("float32", "bfloat16"):
-            raise UsageError(f"Unsupported dtype {precision!r}. Choose auto, float32 or bfloat16.")
+        weights = getattr(torch, _precision(precision).weights)
 
         checkpoint = Checkpoint(os.fspath(name), cache_dir, token, revision)
         config = checkpoint.config()
-        adapter = None if config.is_encoder_decoder else language
+        recognition = checkpoint.port(config).recognition_task
+        adapter = language if recognition == "ctc" else None
         tokenizer, feature_extractor = checkpoint.tokenizer(adapter), checkpoint.feature_extractor()
-        model, missing = checkpoint.model(
-            AutoModelForSpeechSeq2Seq if config.is_encoder_decoder else AutoModelForCTC, config
-        )
+        model, missing = checkpoint.model(recognition, config)
         if missing:
             raise UsageError(f"{name} lacks the weights {some_of(missing)}. Fine-tune it with optimum-gaudi finetune.")
         if adapter is not None:
             checkpoint.load_adapter(model, adapter)
-        model = model.to(backend.device if kind == "auto" else device, getattr(torch, precision))
+        model = model.to(backend.device if kind == "auto" else device, weights)
         return cls(
             model,
             feature_extractor,
@@ -119,6 +117,7 @@ class Transcriber:
             language=language,
             task=task,
             timestamps=timestamps,
+            dtype=precision,
         )
 
     def __call__(self, audio: Any, *, sampling_rate: int | None = None, channel: int | None = None) -> Any:
@@ -148,6 +147,10 @@ class Transcriber:
             transcripts.append(result)
         return transcripts[0] if single else transcripts
 
+    def refresh(self) -> None:
+        """Take the model's weights anew, after an edit that torch does not track, such as one through `.data`."""
+        self._engine.runner.prepare(afresh=True)
+
     def _as_clip(self, item: Any, index: int, sampling_rate: int | None, channel: int | None) -> Clip:
         if isinstance(item, str | os.PathLike):
             return Utterance(os.fspath(item), str(Path(item).expanduser()), channel=channel)
@@ -159,10 +162,17 @@ class Transcriber:
         return ArrayClip.from_array(f"Clip {index}", item, rate, channel)
 
 
-def _execution(device: torch.device, graphs: bool, cuda_graphs: bool) -> Execution:
+def _precision(name: str) -> Precision:
+    if name not in PRECISIONS:
+        raise UsageError(f"Unsupported dtype {name!r}. Choose {' or '.join(PRECISIONS)}.")
+    return PRECISIONS[name]
+
+
+def _plan(device: torch.device, graphs: bool, cuda_graphs: bool) -> ExecutionPlan:
+    backend = select_backend(device.type)
     if not cuda_graphs:
-        return Execution.best_for(select_backend(device.type), training=False) if graphs else Execution()
+        return ExecutionPlan.best_for(backend, training=False) if graphs else ExecutionPlan(backend)
     if not graphs:
         raise UsageError("--cuda_graphs and --no_graphs contradict each other. Drop one of them.")
     check_graphs_on(device)
-    return Execution(inference_graphs=True)
+    return ExecutionPlan(backend, inference_graphs=True)

@@ -11,10 +11,16 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..backends import KernelOptions, backend_of, card_is_present
 from ..backends.options import environment_switch
+from ..compat import attention_of
 from ..errors import UsageError
-from .port import Ported
+from .port import FUSED_SDPA, Ported
 
-FUSED_SDPA = "gaudi_fused_sdpa"
+
+class MultiHead(Ported):
+    heavy_layers = (("q_proj", None), ("k_proj", None), ("v_proj", None), ("out_proj", None))
+
+    def _split_heads(self, hidden: Tensor) -> Tensor:
+        return hidden.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
 
 
 def attend(
@@ -24,7 +30,7 @@ def attend(
 
     Fused kernels keep no weights, so `with_weights` takes the explicit form whatever is configured.
     """
-    implementation = "eager" if with_weights else module.config._attn_implementation
+    implementation = "eager" if with_weights else attention_of(module.config)
     dropout = module.dropout if module.training else 0.0
     if implementation == "eager":
         scores = query @ key.transpose(2, 3) * scale
@@ -33,8 +39,8 @@ def attend(
         weights = F.dropout(scores.softmax(-1), dropout).to(value.dtype)
         return (weights @ value).transpose(1, 2).flatten(2), weights if with_weights else None
     # Not through the registry: optimum-habana may hold the same name there.
-    ours = implementation == FUSED_SDPA or (implementation == "sdpa" and not backend_of(query).has_fused_attention)
-    kernel = fused_sdpa_forward if ours else ALL_ATTENTION_FUNCTIONS[implementation]
+    is_best = implementation == "sdpa" and not backend_of(query).kernels.has_fused_attention
+    kernel = fused_sdpa_forward if is_best or implementation == FUSED_SDPA else ALL_ATTENTION_FUNCTIONS[implementation]
     if mask is not None and mask.is_floating_point():
         mask = mask.to(query.dtype)
     return kernel(module, query, key, value, mask, dropout=dropout, scaling=scale, is_causal=False)[0].flatten(2), None
@@ -62,7 +68,7 @@ def fused_sdpa_forward(
         is_causal = getattr(module, "is_causal", False)
     # A given mask already holds the causal pattern.
     causal = bool(is_causal) and attention_mask is None and query.shape[2] > 1
-    output = backend_of(query).attention(query, key, value, attention_mask, dropout, scaling, causal, options)
+    output = backend_of(query).kernels.attention(query, key, value, attention_mask, dropout, scaling, causal, options)
     return output.transpose(1, 2), None
 
 

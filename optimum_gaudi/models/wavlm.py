@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.models.wavlm import modeling_wavlm as stock
 
+from ..compat import position_buckets
 from ..ops.precision import full_precision
 from .attention import additive_mask
 from .wav2vec2 import encoder, layers
@@ -27,7 +28,7 @@ class _Attention(layers.Attention):
             # Not stock's `compute_bias`, which in some releases counts on the host.
             positions = torch.arange(hidden_states.shape[1], device=hidden_states.device)
             with full_precision(hidden_states.device):  # Bucket edges must not be rounded.
-                buckets = self._relative_positions_bucket(positions - positions[:, None])
+                buckets = position_buckets(self, positions - positions[:, None])
             position_bias = self.rel_attn_embed(buckets).permute(2, 0, 1)
         gates = self.gru_rel_pos_linear(self._split_heads(hidden_states)).unflatten(-1, (2, 4)).sum(-1).sigmoid()
         update, reset = gates.chunk(2, dim=-1)

@@ -5,10 +5,8 @@ from torch import Tensor
 
 from ..backends import KernelOptions, backend_of
 from ..backends.torch_ctc import check_label_ids
-from .lengths import lengths_to_mask
+from .lengths import full_lengths, lengths_to_mask
 from .precision import at_least_float32, full_precision
-
-__all__ = ["check_label_ids", "ctc_loss", "ctc_loss_with"]
 
 
 def ctc_loss(
@@ -46,7 +44,7 @@ def ctc_loss_with(
     if labels.device != logits.device:
         check_label_ids(labels, vocab_size)
     if input_lengths is None:
-        input_lengths = torch.full((rows,), frames, dtype=torch.int32, device=logits.device)
+        input_lengths = full_lengths(rows, frames, logits.device)
     input_lengths = input_lengths.to(logits.device, torch.int32)
     targets, target_lengths = _pack_labels(labels.to(logits.device, torch.int32), blank)
 
@@ -61,7 +59,7 @@ def ctc_loss_with(
         log_probs = at_least_float32(torch.where(real_frames[:, :, None], logits, 0.0)).log_softmax(-1)
         # The kernel sees every other row as one frame with one token: its result is finite, so no NaN
         # can leak into the gradient when `where` discards it.
-        losses = backend_of(logits).ctc_loss(
+        losses = backend_of(logits).kernels.ctc_loss(
             log_probs.transpose(0, 1),
             targets,
             torch.where(regular, input_lengths, 1),

@@ -11,6 +11,10 @@ def mask_to_lengths(mask: Tensor) -> Tensor:
     return mask.bool().sum(-1, dtype=torch.int32)
 
 
+def full_lengths(rows: int, size: int, device: torch.device | str | None) -> Tensor:
+    return torch.full((rows,), size, dtype=torch.int32, device=device)
+
+
 def lengths_to_mask(lengths: Tensor, size: int) -> Tensor:
     """Boolean `[B, size]`, True at real positions."""
     return torch.arange(size, dtype=torch.int32, device=lengths.device) < lengths[:, None]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .lengths import lengths_to_mask, mask_to_lengths
+from .lengths import full_lengths, lengths_to_mask, mask_to_lengths
 from .precision import full_precision
 
 
@@ -27,7 +27,7 @@ def compute_mask_indices(
             f"`mask_length` ({mask_length}) is larger than `sequence_length` ({size}). Use a shorter span."
         )
     if attention_mask is None:
-        lengths = torch.full((rows,), size, dtype=torch.int32, device=device)
+        lengths = full_lengths(rows, size, device)
     elif tuple(attention_mask.shape) != (rows, size):
         raise ValueError(
             f"`attention_mask` has shape {tuple(attention_mask.shape)}, but `shape` is {(rows, size)}. "

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.corpora.corpus import ReadOptions
-from ..errors import UsageError
+from ..errors import check_at_least
 from ..training.setup.fields import option
 
 
@@ -29,9 +29,7 @@ class CorpusArguments:
     trust_remote_code: bool = option(False, "No effect: no code from the Hub is run.")
 
     def __post_init__(self) -> None:
-        for name in ("max_train_samples", "max_eval_samples", "preprocessing_num_workers"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise UsageError(f"--{name} is {value}. Set it to 1 or more.")
+        check_at_least(1, self, "max_train_samples", "max_eval_samples", "preprocessing_num_workers")
 
     @property
     def source(self) -> Any:

@@ -1,29 +1,26 @@
 """Fine-tuning a classifier of clips, with the flags of optimum-habana's example."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
-from transformers import AutoModelForAudioClassification, set_seed
+from torch import Tensor
 
-from ..checkpoints import Checkpoint
+from ..checkpoints import Checkpoint, warn_of_new_weights
 from ..data.batching.loading import SpeechDataset
 from ..data.corpora.corpus import Corpus, ReadOptions
 from ..data.corpora.screening import MAX_TRAINING_SECONDS, Finding
 from ..data.utterance import Utterance
-from ..errors import UsageError, some_of
+from ..errors import UsageError, check_probabilities, some_of
 from ..log import logger
 from ..training.arguments import GaudiTrainingArguments
-from ..training.classification import ClassifierTrainer
 from ..training.setup.fields import option
 from .arguments import CorpusArguments
 from .clips import Clips, screened, select_clips
-from .lora import LoraArguments, with_lora
-from .model_card import RunDescription
-from .output_folder import check_output_folder
-from .run import announce, run
-
-TRAINING_DEFAULTS = {"logging_steps": 25, "metric_for_best_model": "accuracy"}
+from .lora import LoraArguments
+from .recipe import Labels, Recipe
 
 
 @dataclass
@@ -42,9 +39,7 @@ class ModelArguments(LoraArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("layerdrop", "mask_time_prob"):
-            if not 0 <= (getattr(self, name) or 0) <= 1:
-                raise UsageError(f"--{name} is {getattr(self, name)}. Give a probability from 0 to 1.")
+        check_probabilities(self, "layerdrop", "mask_time_prob")
 
 
 @dataclass
@@ -64,79 +59,63 @@ class DataArguments(CorpusArguments):
                 f"--max_length_seconds is {self.max_length_seconds}. Choose up to {MAX_TRAINING_SECONDS:g}."
             )
 
-
-ARGUMENTS = (ModelArguments, DataArguments, GaudiTrainingArguments)
-
-
-def train(model_args: ModelArguments, data_args: DataArguments, args: GaudiTrainingArguments) -> dict[str, float]:
-    check_output_folder(Path(args.output_dir), args.overwrite_output_dir, args.resume_from_checkpoint)
-    options = data_args.read_options(
-        needs="label", label_column=data_args.label_column_name, cache_dir=model_args.cache_dir
-    )
-    clips = _select(data_args, options, args)
-
-    set_seed(args.seed)
-    checkpoint = Checkpoint(
-        model_args.model_name_or_path, model_args.cache_dir, data_args.token, model_args.model_revision
-    )
-    model = _load_model(checkpoint, clips, model_args)
-    extractor = checkpoint.or_else(model_args.feature_extractor_name).feature_extractor()
-    rate, classes = extractor.sampling_rate, model.config.label2id
-    frames = model.count_frames([int(min(clip.duration, data_args.max_length_seconds) * rate) for clip in clips.train])
-    clips.leave_out(
-        Finding(clip, "shorter than a frame") for clip, count in zip(clips.train, frames, strict=True) if not count
-    )
-
-    def dataset(part: list[Utterance]) -> SpeechDataset | None:
-        labels = [[classes[clip.label]] for clip in part]
-        return SpeechDataset(part, rate, extractor.do_normalize, labels, data_args.max_length_seconds) if part else None
-
-    train_set, eval_set = dataset(clips.train), dataset(clips.evaluation)
-    if not announce(clips, train_set, eval_set, data_args, args):
-        return {}
-    if model_args.lora_rank and model.config.use_weighted_layer_sum:
-        raise UsageError("peft would neither train nor save a weighted layer sum. Drop it, or --lora_rank.")
-    trainer = ClassifierTrainer(
-        model=with_lora(model, model_args, ["projector", "classifier"], args.is_sharded),
-        args=args,
-        train_dataset=train_set,
-        eval_dataset=eval_set,
-        processing_class=extractor,
-    )
-    corpus = data_args.train_file if data_args.source is None else data_args.source
-    return run(trainer, clips, RunDescription("audio-classification", checkpoint.name, corpus))
+    def read_options(self, **more: Any) -> ReadOptions:
+        return super().read_options(needs="label", label_column=self.label_column_name, **more)
 
 
-def _select(data: DataArguments, options: ReadOptions, args: GaudiTrainingArguments) -> Clips:
-    if data.source is not None:
-        return select_clips(data, options, args, held_out=("validation", "test"))
-    trains, evaluates = (
-        args.do_train or not args.do_eval or args.eval_strategy != "no",
-        args.do_eval or not args.do_train,
-    )
-    if (args.do_train and not data.train_file) or (args.do_eval and not data.eval_file):
-        raise UsageError("--do_train needs --train_file, and --do_eval needs --eval_file. Add the one that is missing.")
-    parts = [
-        Corpus.open(Path(file), options).select()[:limit] if file and wanted else []
-        for file, wanted, limit in (
-            (data.train_file, trains, data.max_train_samples),
-            (data.eval_file, evaluates, data.max_eval_samples),
-        )
-    ]
-    return screened(parts[0], parts[1], data, options)
+class ClassificationRecipe(Recipe):
+    arguments = (ModelArguments, DataArguments, GaudiTrainingArguments)
+    defaults = MappingProxyType({"logging_steps": 25, "metric_for_best_model": "accuracy"})
+    metric_names = ("accuracy",)
+    pipeline = "audio-classification"
+
+    def select(self) -> Clips:
+        data, args = self.data_args, self.args
+        if data.source is not None:
+            return select_clips(data, self.options, args, held_out=("validation", "test"))
+        if (args.do_train and not data.train_file) or (args.do_eval and not data.eval_file):
+            raise UsageError("--do_train needs --train_file, and --do_eval needs --eval_file. Add the missing one.")
+        train, evaluation = [], []
+        if data.train_file and (args.do_train or not args.do_eval or args.eval_strategy != "no"):
+            train = Corpus.open(Path(data.train_file), self.options).select()[: data.max_train_samples]
+        if data.eval_file and (args.do_eval or not args.do_train):
+            evaluation = Corpus.open(Path(data.eval_file), self.options).select()[: data.max_eval_samples]
+        return screened(train, evaluation, data, self.options)
+
+    def build(self, clips: Clips) -> None:
+        self.model = _load_model(self.checkpoint, clips, self.model_args)
+        if self.model_args.lora_rank and self.model.config.use_weighted_layer_sum:
+            raise UsageError("peft would neither train nor save a weighted layer sum. Drop it, or --lora_rank.")
+        self.frontend = self.checkpoint.or_else(self.model_args.feature_extractor_name).frontend(self.model.config)
+        self.processor, longest = self.frontend.extractor, self.data_args.max_length_seconds
+        samples = [int(min(clip.duration, longest) * self.frontend.sampling_rate) for clip in clips.train]
+        frames = zip(clips.train, self.frontend.count_frames(samples), strict=True)
+        clips.leave_out(Finding(clip, "shorter than a frame") for clip, count in frames if not count)
+
+    def label(self, clips: Sequence[Utterance]) -> Labels:
+        return [[self.model.config.label2id[clip.label]] for clip in clips]
+
+    def dataset(self, clips: list[Utterance], labels: Labels) -> SpeechDataset:
+        return SpeechDataset(clips, self.frontend, labels, self.data_args.max_length_seconds)
+
+    def read(self, outputs: Any, batch: Mapping[str, Tensor]) -> list[int]:
+        return (outputs[0] if isinstance(outputs, tuple) else outputs).argmax(-1).tolist()
+
+    def score(self, dataset: SpeechDataset, results: list[int]) -> dict[str, float]:
+        right = sum(labels[0] == result for labels, result in zip(dataset.labels or (), results, strict=True))
+        return {"accuracy": right / len(results)}
+
+
+RECIPE = ClassificationRecipe
 
 
 def _load_model(checkpoint: Checkpoint, clips: Clips, arguments: ModelArguments) -> Any:
-    config = checkpoint.or_else(arguments.config_name).config()
-    if config.is_encoder_decoder:
-        raise UsageError(
-            f"{checkpoint.name} is Whisper, whose classifier has no port. Choose one of the wav2vec2 family."
-        )
+    config = checkpoint.or_else(arguments.config_name).config("classification")
     found = sorted(
         {clip.label or "" for clip in clips.train + clips.evaluation},
         key=lambda name: (name.isdecimal() and len(name), name),
     )
-    has_head = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    has_head = checkpoint.port(config).has_head(config, "classification")
     keeps_head = has_head and set(found) <= set(config.id2label.values())
     if not keeps_head:
         if not clips.train:
@@ -154,13 +133,10 @@ def _load_model(checkpoint: Checkpoint, clips: Clips, arguments: ModelArguments)
     head = "the checkpoint's" if keeps_head else "new"
     logger.info("%d classes (%s); the head is %s.", config.num_labels, some_of(config.label2id), head)
 
-    model, missing = checkpoint.model(
-        AutoModelForAudioClassification, config, new_head=None if keeps_head else "classifier"
-    )
+    model, missing = checkpoint.model("classification", config, new_head=not keeps_head)
     if "layer_weights" in missing:  # Some transformers releases leave it uninitialised.
         model.layer_weights.data.fill_(1 / len(model.layer_weights))
-    if missing := [name for name in missing if not name.startswith(("projector.", "layer_weights"))]:
-        logger.warning("Not in the checkpoint, so newly initialised: %s.", some_of(missing))
+    warn_of_new_weights([name for name in missing if not name.startswith((*model.head_layers, "layer_weights"))])
     if arguments.freeze_feature_encoder:
         model.freeze_feature_encoder()
     return model

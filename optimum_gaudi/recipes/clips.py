@@ -21,7 +21,8 @@ from ..data.corpora.screening import (
 from ..data.utterance import Utterance
 from ..errors import UsageError, some_of
 from ..log import logger
-from .arguments import CorpusArguments
+from ..models.frontend import Frontend
+from .arguments import CorpusArguments, TranscribedCorpusArguments
 
 LEFT_OUT = "left_out.jsonl"
 
@@ -124,14 +125,23 @@ def screened(train: list[Utterance], evaluation: list[Utterance], data: CorpusAr
     return clips
 
 
-def limit_durations(clips: Clips, shortest: float, longest: float) -> None:
-    clips.leave_out(out_of_bounds(clips.train, shortest, longest))
+def limit_durations(clips: Clips, data: TranscribedCorpusArguments, frontend: Frontend) -> None:
+    clips.leave_out(beyond_the_window(clips.train + clips.evaluation, frontend), of_evaluation_too=True)
+    clips.leave_out(out_of_bounds(clips.train, data))
     too_long = (clip for clip in clips.train + clips.evaluation if clip.duration > MAX_TRAINING_SECONDS)
     problem, remedy = f"longer than {MAX_TRAINING_SECONDS:g} s", "Cut it up, or score it with optimum-gaudi evaluate."
     clips.leave_out((Finding(clip, problem, remedy) for clip in too_long), of_evaluation_too=True)
 
 
-def out_of_bounds(clips: Sequence[Utterance], shortest: float, longest: float) -> Iterator[Finding]:
+def beyond_the_window(clips: Sequence[Utterance], frontend: Frontend) -> Iterator[Finding]:
+    """Stock cuts their audio short and keeps their whole text."""
+    for clip in clips if frontend.has_fixed_window else ():
+        if clip.duration > (seconds := frontend.window / frontend.sampling_rate):
+            yield Finding(clip, f"longer than Whisper's {seconds:g} s", f"It is {clip.duration:.2f} s.")
+
+
+def out_of_bounds(clips: Sequence[Utterance], data: Any, longest: float | None = None) -> Iterator[Finding]:
+    shortest, longest = data.min_duration_in_seconds, longest or data.max_duration_in_seconds
     for clip in clips:
         if clip.duration > longest:
             yield Finding(clip, f"longer than --max_duration_in_seconds {longest:g}", f"It is {clip.duration:.2f} s.")

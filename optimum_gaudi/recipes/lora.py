@@ -1,6 +1,5 @@
 """Low-rank fine-tuning, through peft."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,9 +26,9 @@ class LoraArguments:
             raise UsageError("--lora_alpha and --lora_dropout do nothing without LoRA. Add --lora_rank.")
 
 
-def with_lora(model: Any, arguments: LoraArguments, head: Sequence[str], sharded: bool) -> Any:
-    """`model` wrapped by peft if the arguments ask for it. The modules named in `head` are trained whole."""
-    if not arguments.lora_rank:
+def with_lora(model: Any, arguments: Any, sharded: bool) -> Any:
+    """`model` wrapped by peft if the arguments ask for it. Its head is trained whole."""
+    if not getattr(arguments, "lora_rank", 0):
         return model
     if sharded:
         raise UsageError("--lora_rank cannot be used with FSDP or DeepSpeed. Use DDP: there is little to shard.")
@@ -39,7 +38,7 @@ def with_lora(model: Any, arguments: LoraArguments, head: Sequence[str], sharded
         lora_alpha=arguments.lora_alpha or 2 * arguments.lora_rank,
         lora_dropout=arguments.lora_dropout,
         target_modules=arguments.lora_target_modules,
-        modules_to_save=list(head) or None,
+        modules_to_save=list(model.head_layers) or None,
     )
     try:
         model = peft.get_peft_model(model, config)

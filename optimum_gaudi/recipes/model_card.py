@@ -1,7 +1,6 @@
 """The README.md and the picture of the curves that a run leaves beside its model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +21,8 @@ _SHARES = {"eval_wer": "WER", "eval_cer": "CER", "eval_accuracy": "Accuracy"}
 _LOSSES = {"loss": "Training loss", "eval_loss": "Evaluation loss"}
 
 
-@dataclass(frozen=True)
-class RunDescription:
-    task: str | None
-    """The name of the transformers pipeline that runs the result."""
-    base_model: str
-    corpus: Any
-
-
-def write_model_card(
-    folder: Path, run: RunDescription, trainer: Any, history: History, metrics: Mapping[str, float]
-) -> None:
+def write_model_card(recipe: Any, trainer: Any, history: History, metrics: Mapping[str, float]) -> None:
+    folder, task, base, data = recipe.output, recipe.pipeline, recipe.checkpoint.name, recipe.data_args
     if not any("eval_loss" in row and row["step"] == trainer.state.global_step for row in history):
         step = trainer.state.best_global_step if trainer.args.load_best_model_at_end else None
         history = [*history, {"step": step or trainer.state.global_step, **metrics}]
@@ -47,22 +37,18 @@ def write_model_card(
     if card.exists() and _MARK not in card.read_text(encoding="utf-8", errors="replace"):
         logger.info("%s is yours, so no model card was written.", card)
         return
-    on_hub = not Path(run.base_model).exists()
-    header = ModelCardData(
-        library_name="transformers",
-        pipeline_tag=run.task,
-        base_model=run.base_model if on_hub else None,
-        tags=["optimum-gaudi"],
-    )
-    name, base = folder.resolve().name, run.base_model if on_hub else Path(run.base_model).resolve().name
-    corpus = run.corpus if isinstance(run.corpus, str | Path) else type(run.corpus).__name__
+    on_hub = None if Path(base).exists() else base
+    header = ModelCardData(library_name="transformers", pipeline_tag=task, base_model=on_hub, tags=["optimum-gaudi"])
+    name, base = folder.resolve().name, on_hub or Path(base).resolve().name
+    corpus = data.train_file if data.source is None else data.source
+    corpus = corpus if isinstance(corpus, str | Path) else type(corpus).__name__
     corpus = Path(corpus).resolve().name if Path(corpus).exists() else corpus
-    usage = f'```python\nfrom transformers import pipeline\n\npipeline("{run.task}", model="{name}")("clip.wav")\n```'
+    usage = f'```python\nfrom transformers import pipeline\n\npipeline("{task}", model="{name}")("clip.wav")\n```'
     parts = [
         f"---\n{header.to_yaml()}\n---\n{_MARK}",
         f"# {name}",
         f"`{base}`, trained on `{corpus}`. It is a plain transformers checkpoint.",
-        *[usage] * (run.task is not None),
+        *([usage] if task else []),
         "## Results",
         _table(_results(metrics)),
         *picture,

@@ -1,38 +1,42 @@
 """Contrastive pretraining of wav2vec2, from a checkpoint or from scratch."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
+from types import MappingProxyType
 from typing import Any
 
-from transformers import Wav2Vec2FeatureExtractor, Wav2Vec2ForPreTraining, set_seed
+import torch
+from accelerate.utils import gather_object
+from transformers import Wav2Vec2FeatureExtractor
 
 from ..adapter import adapt_model
-from ..checkpoints import Checkpoint
+from ..checkpoints import warn_of_new_weights
 from ..compat import unpartitioned
 from ..data.batching.loading import SpeechDataset
+from ..data.corpora.corpus import ReadOptions
 from ..data.corpora.screening import MAX_TRAINING_SECONDS
 from ..data.utterance import Utterance
-from ..errors import UsageError, some_of
+from ..errors import UsageError, check_at_least
 from ..log import logger
+from ..ops.precision import full_precision
 from ..training.arguments import GaudiTrainingArguments
-from ..training.pretraining import PretrainingTrainer
 from ..training.setup.fields import option
 from .arguments import CorpusArguments
-from .clips import out_of_bounds, select_clips
-from .model_card import RunDescription
-from .output_folder import check_output_folder
-from .run import announce, run
+from .clips import Clips, out_of_bounds, select_clips
+from .recipe import Labels, Recipe
 
-# The optimizer of the wav2vec 2.0 paper.
-TRAINING_DEFAULTS = {
-    "logging_steps": 25,
-    "metric_for_best_model": "contrastive_loss",
+# That of the wav2vec 2.0 paper.
+_OPTIMIZER = {
     "learning_rate": 5e-4,
     "warmup_ratio": 0.08,
     "adam_beta2": 0.98,
     "adam_epsilon": 1e-6,
     "weight_decay": 0.01,
 }
+# With fewer codes than this in use per group, most negatives equal their target and the task is void.
+_COLLAPSED_CODES = 2.0
 _CONFIG_FLAGS = ("mask_time_prob", "mask_time_length", "num_negatives", "diversity_loss_weight")
 
 
@@ -59,9 +63,9 @@ class ModelArguments:
         for name in ("mask_time_prob", "gumbel_temperature_decay"):
             if not 0 < getattr(self, name) <= 1:
                 raise UsageError(f"--{name} is {getattr(self, name)}. Give a value above 0, up to 1.")
-        for name in ("mask_time_length", "num_negatives", "min_gumbel_temperature"):
-            if (value := getattr(self, name)) is not None and value <= 0:
-                raise UsageError(f"--{name} is {value}. Give a positive value.")
+        check_at_least(1, self, "mask_time_length", "num_negatives")
+        if self.min_gumbel_temperature <= 0:
+            raise UsageError(f"--min_gumbel_temperature is {self.min_gumbel_temperature}. Give a positive value.")
 
     def temperature_at(self, step: int) -> float:
         return max(self.max_gumbel_temperature * self.gumbel_temperature_decay**step, self.min_gumbel_temperature)
@@ -80,65 +84,93 @@ class DataArguments(CorpusArguments):
         if not 0 <= self.validation_split_percentage <= 50:
             raise UsageError("--validation_split_percentage is out of range. Choose from 0 to 50.")
 
+    def read_options(self, **more: Any) -> ReadOptions:
+        return super().read_options(needs=None, **more)
 
-ARGUMENTS = (ModelArguments, DataArguments, GaudiTrainingArguments)
+
+class PretrainingRecipe(Recipe):
+    """The optimised loss is per real frame, which the host can count. The other figures are per masked frame."""
+
+    arguments = (ModelArguments, DataArguments, GaudiTrainingArguments)
+    defaults = MappingProxyType({"logging_steps": 25, "metric_for_best_model": "contrastive_loss", **_OPTIMIZER})
+    metric_names = ("accuracy", "contrastive_loss", "perplexity")
+    label_names = ()
+    extra_inputs = MappingProxyType({"output_statistics": True})
+
+    def select(self) -> Clips:
+        data, args, share = self.data_args, self.args, self.data_args.validation_split_percentage / 100
+        clips = select_clips(data, self.options, args, held_out=("validation", "test"), may_lack_held_out=share > 0)
+        clips.leave_out(out_of_bounds(clips.train, data, longest=float("inf")))
+        if share and not clips.evaluation and len(clips.train) > 1 and (args.do_eval or not args.do_train):
+            count = max(round(share * len(clips.train)), 1)
+            clips.train, clips.evaluation = clips.train[:-count], clips.train[-count:]
+            logger.info("The corpus has no held-out split, so its last %d clips are held out.", count)
+        return clips
+
+    def build(self, clips: Clips) -> None:
+        config = self.checkpoint.config("pretraining")
+        port, flags = self.checkpoint.port(config), vars(self.model_args)
+        config.update({name: flags[name] for name in _CONFIG_FLAGS if flags[name] is not None})
+        config.apply_spec_augment = True
+        if self.model_args.config_name is not None:
+            with unpartitioned():
+                self.model = adapt_model(port.tasks["pretraining"](config))
+            self.processor = Wav2Vec2FeatureExtractor(return_attention_mask=config.feat_extract_norm == "layer")
+        else:
+            self.model, missing = self.checkpoint.model("pretraining", config)
+            warn_of_new_weights(missing)
+            self.processor = self.checkpoint.feature_extractor()
+        self.frontend, self._warn_once = port.frontend(config, self.processor), cache(logger.warning)
+        self._sums = {phase: torch.zeros(4, device=self.args.device) for phase in ("training", "evaluation")}
+
+    def dataset(self, clips: list[Utterance], labels: Labels) -> SpeechDataset:
+        longest = self.data_args.max_duration_in_seconds
+        return SpeechDataset([piece for clip in clips for piece in _pieces(clip, longest)], self.frontend)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.model.set_gumbel_temperature(self.model_args.temperature_at(state.global_step))
+
+    def share_of(self, head: Any, batch: Mapping[str, Any]) -> tuple[int, int]:
+        return 1, int(head.frames_in(batch).sum())
+
+    def observe(self, outputs: Any) -> None:
+        frames, phase = outputs.masked_frames, "training" if self.model.training else "evaluation"
+        with full_precision(frames.device):
+            figures = [frames, outputs.correct_frames, outputs.contrastive_loss, outputs.codevector_perplexity * frames]
+            sums = torch.stack(figures).detach()
+            self._sums[phase] = self._sums[phase] + torch.where(sums.sum() < torch.inf, sums, 0.0)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Every evaluation draws the same masks, and leaves training's random numbers alone."""
+        with self.device.backend.restoring_random_state():
+            torch.manual_seed(self.args.seed)
+            yield
+
+    def figures(self) -> dict[str, float]:
+        return self._take_figures("training") | {"temperature": self.model.quantizer.temperature}
+
+    def score(self, dataset: SpeechDataset, results: list[None]) -> dict[str, float]:
+        return self._take_figures("evaluation")
+
+    def _take_figures(self, phase: str) -> dict[str, float]:
+        frames, *sums = map(sum, zip(*gather_object([self._sums[phase].tolist()]), strict=True))
+        self._sums[phase] = torch.zeros_like(self._sums[phase])
+        figures = {name: total / max(frames, 1) for name, total in zip(self.metric_names, sums, strict=True)}
+        config = self.model.config
+        if frames and figures["perplexity"] < _COLLAPSED_CODES * config.num_codevector_groups:
+            self._warn_once(
+                f"The codebook has collapsed in {phase}: fewer than {_COLLAPSED_CODES:g} of each group's "
+                f"{config.num_codevectors_per_group} codes are in use, so a low loss means nothing. Start again with a "
+                "lower --learning_rate, more --warmup_steps or a higher --diversity_loss_weight."
+            )
+        return figures
 
 
-def train(model_args: ModelArguments, data_args: DataArguments, args: GaudiTrainingArguments) -> dict[str, float]:
-    check_output_folder(Path(args.output_dir), args.overwrite_output_dir, args.resume_from_checkpoint)
-    share = data_args.validation_split_percentage / 100
-    options = data_args.read_options(needs=None, cache_dir=model_args.cache_dir)
-    clips = select_clips(data_args, options, args, held_out=("validation", "test"), may_lack_held_out=share > 0)
-    clips.leave_out(out_of_bounds(clips.train, data_args.min_duration_in_seconds, float("inf")))
-    if share and not clips.evaluation and len(clips.train) > 1 and (args.do_eval or not args.do_train):
-        count = max(round(share * len(clips.train)), 1)
-        clips.train, clips.evaluation = clips.train[:-count], clips.train[-count:]
-        logger.info("The corpus has no held-out split, so its last %d clips are held out.", count)
-
-    set_seed(args.seed)
-    name = model_args.model_name_or_path or model_args.config_name or ""
-    model, extractor = _load_model(Checkpoint(name, model_args.cache_dir, data_args.token), model_args)
-
-    def dataset(part: list[Utterance]) -> SpeechDataset | None:
-        pieces = [piece for clip in part for piece in _pieces(clip, data_args.max_duration_in_seconds)]
-        return SpeechDataset(pieces, extractor.sampling_rate, extractor.do_normalize) if part else None
-
-    train_set, eval_set = dataset(clips.train), dataset(clips.evaluation)
-    if not announce(clips, train_set, eval_set, data_args, args):
-        return {}
-    trainer = PretrainingTrainer(
-        model=model,
-        args=args,
-        train_dataset=train_set,
-        eval_dataset=eval_set,
-        processing_class=extractor,
-        temperature=model_args.temperature_at,
-    )
-    return run(trainer, clips, RunDescription(None, name, data_args.source))
+RECIPE = PretrainingRecipe
 
 
 def _pieces(clip: Utterance, longest: float) -> list[Utterance]:
-    count = int(-(-clip.duration // longest))
-    return (
-        [clip]
-        if count <= 1
-        else [clip.segment(index * clip.duration / count, clip.duration / count) for index in range(count)]
-    )
-
-
-def _load_model(checkpoint: Checkpoint, arguments: ModelArguments) -> tuple[Any, Any]:
-    config = checkpoint.config()
-    if config.model_type != "wav2vec2":
-        raise UsageError(
-            f"{checkpoint.name} is a {config.model_type} model, whose own task has no port. Choose wav2vec2."
-        )
-    config.update({name: value for name in _CONFIG_FLAGS if (value := getattr(arguments, name)) is not None})
-    config.apply_spec_augment = True
-    if arguments.config_name is not None:
-        with unpartitioned():
-            model = adapt_model(Wav2Vec2ForPreTraining(config))
-        return model, Wav2Vec2FeatureExtractor(return_attention_mask=config.feat_extract_norm == "layer")
-    model, missing = checkpoint.model(Wav2Vec2ForPreTraining, config)
-    if missing:
-        logger.warning("Not in the checkpoint, so newly initialised: %s.", some_of(missing))
-    return model, checkpoint.feature_extractor()
+    if (count := int(-(-clip.duration // longest))) <= 1:
+        return [clip]
+    return [clip.segment(index * clip.duration / count, clip.duration / count) for index in range(count)]

@@ -1,34 +1,33 @@
 """Fine-tuning Whisper, with the flags of optimum-habana's example."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
-from transformers import AutoModelForSpeechSeq2Seq, Seq2SeqTrainer, WhisperProcessor, set_seed
+from torch import Tensor
+from transformers import Seq2SeqTrainer
 
-from ..checkpoints import Checkpoint
+from ..checkpoints import Checkpoint, warn_of_new_weights
 from ..data.audio.decoders import AudioError
 from ..data.audio.waveforms import load
-from ..data.batching.features import MelDataset
+from ..data.batching.loading import FILLER, SpeechDataset
 from ..data.corpora.screening import Finding
 from ..data.utterance import Utterance
 from ..errors import UsageError, some_of
 from ..log import logger
+from ..models.frontend import Frontend
 from ..models.whisper.prompts import DETECT, prompt_for
-from ..training.seq2seq import GaudiSeq2SeqTrainingArguments, WhisperTrainer
+from ..training.seq2seq import GaudiSeq2SeqTrainingArguments
 from ..training.setup.fields import option
 from .arguments import TranscribedCorpusArguments
-from .clips import limit_durations, select_clips
-from .lora import LoraArguments, with_lora
-from .model_card import RunDescription
-from .output_folder import check_output_folder
-from .run import announce, run
+from .clips import Clips, limit_durations
+from .lora import LoraArguments
+from .recipe import Labels, Recipe, score_transcripts
 
-TRAINING_DEFAULTS = {"logging_steps": 25, "metric_for_best_model": "wer", "learning_rate": 1e-5}
 _CLIPS_FOR_DETECTION = 8
 
 
@@ -64,87 +63,80 @@ class DataArguments(TranscribedCorpusArguments):
     label_features_max_length: int | None = option(None, "No effect: labels are padded to --max_graphs lengths.")
 
 
-ARGUMENTS = (ModelArguments, DataArguments, GaudiSeq2SeqTrainingArguments)
+class Seq2SeqRecipe(Recipe):
+    arguments = (ModelArguments, DataArguments, GaudiSeq2SeqTrainingArguments)
+    defaults = MappingProxyType({"logging_steps": 25, "metric_for_best_model": "wer", "learning_rate": 1e-5})
+    metric_names = ("wer", "cer")
+    pipeline = "automatic-speech-recognition"
+    screens_evaluation = True
+
+    def build(self, clips: Clips) -> None:
+        self.model = _load_model(self.checkpoint, self.model_args)
+        if self.args.generation_config is not None:
+            self.model.generation_config = Seq2SeqTrainer.load_generation_config(self.args.generation_config)
+        self.frontend = self.checkpoint.or_else(self.model_args.feature_extractor_name).frontend(self.model.config)
+        self.processor = self.frontend.processor(self.checkpoint.or_else(self.model_args.tokenizer_name).tokenizer())
+        limit_durations(clips, self.data_args, self.frontend)
+        _settle_prompt(self.model, self.frontend.extractor, clips.train or clips.evaluation, self.data_args)
+        self._prompt = prompt_for(self.model.generation_config, None, None, False)
+
+    def label(self, clips: Sequence[Utterance]) -> Labels:
+        texts = [(clip.text or "").lower() if self.data_args.do_lower_case else clip.text or "" for clip in clips]
+        return _encode(self.processor.tokenizer, texts, self._prompt[1:])
+
+    @staticmethod
+    def draft_labels(checkpoint: Checkpoint, texts: Sequence[str]) -> Labels:
+        """As long as those of `label` with a language, a task and no timestamps, and made without the weights."""
+        return _encode(checkpoint.tokenizer(), [text.lower() for text in texts], [0] * 3)
+
+    @staticmethod
+    def misfits(clips: Sequence[Utterance], labels: Labels, frontend: Frontend) -> Iterator[Finding]:
+        for clip, ids in zip(clips, labels, strict=True):
+            if len(ids) > (limit := frontend.config.max_target_positions):
+                yield Finding(clip, f"with more than Whisper's {limit} tokens", f"It has {len(ids)}.")
+
+    def read(self, outputs: Any, batch: Mapping[str, Tensor]) -> list[str]:
+        args, features, filler = self.args, batch[self.frontend.input_name], (batch["clips"] == FILLER).tolist()
+        limit, beams = args.generation_max_length or self.model.config.max_target_positions, args.generation_num_beams
+        with self.device.generating():
+            if args.is_sharded or (beams or 1) > 1:
+                options = {"max_length": limit, "num_beams": beams or 1, "synced_gpus": args.is_sharded}
+                # One call, or a rank that writes timestamps would decode again alone.
+                rows = self.model.generate(
+                    features.to(args.device), force_unique_generate_call=True, **options
+                ).tolist()
+            else:
+                _, rows = self.model.greedy(
+                    features, [self._prompt] * len(filler), len(self._prompt) + limit, False, filler
+                )
+        return [self.processor.tokenizer.decode(row, skip_special_tokens=True).strip() for row in rows]
+
+    def score(self, dataset: SpeechDataset, results: list[str]) -> dict[str, float]:
+        return score_transcripts(dataset, results)
 
 
-def train(
-    model_args: ModelArguments, data_args: DataArguments, args: GaudiSeq2SeqTrainingArguments
-) -> dict[str, float]:
-    check_output_folder(Path(args.output_dir), args.overwrite_output_dir, args.resume_from_checkpoint)
-    clips = select_clips(data_args, data_args.read_options(cache_dir=model_args.cache_dir), args)
-    set_seed(args.seed)
-    checkpoint = Checkpoint(
-        model_args.model_name_or_path, model_args.cache_dir, data_args.token, model_args.model_revision
-    )
-    model = _load_model(checkpoint, model_args)
-    if args.generation_config is not None:
-        model.generation_config = Seq2SeqTrainer.load_generation_config(args.generation_config)
-    extractor = checkpoint.or_else(model_args.feature_extractor_name).feature_extractor()
-    tokenizer = checkpoint.or_else(model_args.tokenizer_name).tokenizer()
-
-    clips.leave_out(beyond_the_window(clips.train + clips.evaluation, extractor), of_evaluation_too=True)
-    limit_durations(clips, data_args.min_duration_in_seconds, data_args.max_duration_in_seconds)
-    _settle_prompt(model, extractor, clips.train or clips.evaluation, data_args)
-    prefix = prompt_for(model.generation_config, None, None, False)[1:]
-    everything = clips.train + clips.evaluation
-    texts = [(clip.text or "").lower() if data_args.do_lower_case else clip.text or "" for clip in everything]
-    encoded = encode_labels(tokenizer, texts, prefix)
-    clips.leave_out(beyond_the_decoder(everything, encoded, model.config), of_evaluation_too=True)
-    labels = dict(zip(map(id, everything), encoded, strict=True))
-
-    def dataset(part: list[Utterance]) -> MelDataset | None:
-        targets = [labels[id(clip)] for clip in part]
-        return MelDataset(part, extractor.sampling_rate, False, targets, extractor=extractor) if part else None
-
-    train_set, eval_set = dataset(clips.train), dataset(clips.evaluation)
-    if not announce(clips, train_set, eval_set, data_args, args):
-        return {}
-    trainer = WhisperTrainer(
-        model=with_lora(model, model_args, [], args.is_sharded),
-        args=args,
-        train_dataset=train_set,
-        eval_dataset=eval_set,
-        processing_class=WhisperProcessor(feature_extractor=extractor, tokenizer=tokenizer),
-    )
-    return run(trainer, clips, RunDescription("automatic-speech-recognition", checkpoint.name, data_args.source))
+RECIPE = Seq2SeqRecipe
 
 
-def encode_labels(tokenizer: Any, texts: Sequence[str], prefix: Sequence[int]) -> list[list[int]]:
+def _encode(tokenizer: Any, texts: Sequence[str], prefix: Sequence[int]) -> list[list[int]]:
     """Whisper starts its text with a space, unless that would be a token by itself, which decoding suppresses."""
     space = tokenizer.encode(" ", add_special_tokens=False)
     encoded = tokenizer([f" {text}" for text in texts], add_special_tokens=False)["input_ids"]
     return [[*prefix, *ids[ids[:1] == space :], tokenizer.eos_token_id] for ids in encoded]
 
 
-def beyond_the_window(clips: Sequence[Utterance], extractor: Any) -> Iterator[Finding]:
-    """Stock cuts their audio short and keeps their whole text."""
-    for clip in clips:
-        if clip.duration > extractor.chunk_length:
-            yield Finding(clip, f"longer than Whisper's {extractor.chunk_length} s", f"It is {clip.duration:.2f} s.")
-
-
-def beyond_the_decoder(clips: Sequence[Utterance], labels: Sequence[Sequence[int]], config: Any) -> Iterator[Finding]:
-    for clip, ids in zip(clips, labels, strict=True):
-        if len(ids) > (limit := config.max_target_positions):
-            yield Finding(clip, f"with more than Whisper's {limit} tokens", f"It has {len(ids)}.")
-
-
 def _load_model(checkpoint: Checkpoint, arguments: ModelArguments) -> Any:
-    config = checkpoint.or_else(arguments.config_name).config()
-    if config.model_type != "whisper":
-        raise UsageError(f"{checkpoint.name} is a {config.model_type} model, not Whisper. Use optimum-gaudi finetune.")
+    config = checkpoint.or_else(arguments.config_name).config("seq2seq")
     config.apply_spec_augment = arguments.apply_spec_augment
-    model, missing = checkpoint.model(AutoModelForSpeechSeq2Seq, config)
-    if missing:
-        logger.warning("Not in the checkpoint, so newly initialised: %s.", some_of(missing))
+    model, missing = checkpoint.model("seq2seq", config)
+    warn_of_new_weights(missing)
     if arguments.suppress_tokens is not None:
         model.generation_config.suppress_tokens = arguments.suppress_tokens
     encoder = model.model.encoder
-    frozen = (
-        [encoder] if arguments.freeze_encoder else [encoder.conv1, encoder.conv2] * arguments.freeze_feature_encoder
-    )
-    for module in (encoder.embed_positions, *frozen):  # Loading may unfreeze the sinusoids.
-        module.requires_grad_(False)
+    encoder.embed_positions.requires_grad_(False)  # Loading may unfreeze the sinusoids.
+    if arguments.freeze_encoder or arguments.freeze_feature_encoder:
+        for module in [encoder] if arguments.freeze_encoder else [encoder.conv1, encoder.conv2]:
+            module.requires_grad_(False)
     return model
 
 

@@ -1,54 +1,39 @@
 """What is wrong with a corpus, and how it would be batched."""
 
+import math
+import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ..checkpoints import Checkpoint
-from ..data.audio.waveforms import sample_count
-from ..data.batching.buckets import plan_buckets
+from ..data.batching.loading import SpeechDataset
 from ..data.corpora import screening
 from ..data.corpora.corpus import Corpus, ReadOptions
 from ..data.corpora.screening import Finding, without
-from ..data.text.vocabulary import LabelEncoder, clean, list_characters
+from ..data.text.vocabulary import LabelEncoder, list_characters
 from ..data.utterance import Utterance
-from ..errors import UsageError
-from ..recipes.clips import out_of_bounds
-from ..recipes.ctc.labels import unalignable
-from ..recipes.seq2seq import beyond_the_decoder, beyond_the_window, encode_labels
+from ..errors import UsageError, check_at_least
+from ..models.frontend import Frontend
+from ..recipes import recipe_for
+from ..recipes.clips import beyond_the_window, limit_durations, out_of_bounds, screened
 
-_WHISPER_PREFIX = 3  # Language, task and no timestamps.
 _HISTOGRAM_EDGES = (0, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600, float("inf"))
 
 
-@dataclass(frozen=True)
-class Batching:
-    """The flags of `finetune` that decide its buckets."""
-
-    rows: int
-    seconds: float | None
-    max_graphs: int
-    shortest: float
-    longest: float
-
-    def __post_init__(self) -> None:
-        if min(self.rows, self.max_graphs) < 1 or not 0 < (1 if self.seconds is None else self.seconds) < 1e9:
-            raise UsageError(
-                "The batch size, --batch_seconds and --max_graphs must be positive. Raise the one that is not."
-            )
-
-
-def check(
-    data: Any, model: str | None, options: ReadOptions, split: str | None, batching: Batching, threads: int
-) -> dict[str, Any]:
-    """Decodes every clip once. Of `model`, only the config and the vocabulary are read."""
+def check(data: Any, model: str | None, options: ReadOptions, split: str | None, flags: Any) -> dict[str, Any]:
+    """Decodes every clip once. `flags` are those of `finetune` that decide its buckets. No weight is read."""
+    check_at_least(1, flags, "per_device_train_batch_size", "max_graphs")
+    if flags.batch_seconds is not None and not 0 < flags.batch_seconds < math.inf:
+        raise UsageError(f"--batch_seconds is {flags.batch_seconds}. Give a positive number of seconds.")
+    threads = min(os.cpu_count() or 1, 16)
     corpus = Corpus.open(data, options)
     clips, checkpoint = corpus.select(split), None if model is None else Checkpoint(model, token=options.token)
-    config = checkpoint and checkpoint.config()
-    rate = checkpoint.feature_extractor().sampling_rate if checkpoint else 16_000
+    task = checkpoint.port().recognition_task if checkpoint else "ctc"
+    recipe, frontend = recipe_for(task), checkpoint.frontend(checkpoint.config()) if checkpoint else Frontend()
 
     findings = screening.unreadable(clips, threads)
     screening.refuse_if_mostly_unreadable(clips, findings, share=1)
@@ -56,21 +41,37 @@ def check(
     findings += screening.unfit(readable, options.needs)
     usable = without(readable, findings)
     findings += screening.misstated(usable)
-    faults, digests = screening.listen(usable, rate, threads)
+    faults, digests = screening.decode_all(usable, frontend.sampling_rate, threads)
     findings += faults
     findings += screening.repeated([clip for clip in usable if id(clip) in digests], lambda clip: digests[id(clip)])
     findings += (Finding(clip, "with an empty transcript") for clip in usable if clip.text == "")
-    text_findings, unknown = _check_text(usable, checkpoint, config, rate) if checkpoint else ([], Counter())
-    findings += text_findings
+    labels = recipe.draft_labels(checkpoint, [clip.text or "" for clip in usable]) if checkpoint else [()] * len(usable)
+    misfits = list(recipe.misfits(usable, labels, frontend)) if checkpoint else []
+    findings += [*beyond_the_window(usable, frontend), *misfits]
+    unknown = Counter[str]()
+    if checkpoint and task == "ctc" and checkpoint.has_vocabulary():
+        findings += _outside_the_vocabulary(usable, LabelEncoder(checkpoint.tokenizer()), unknown)
 
-    trained = (split or corpus.splits_for("train") or "").split("+")
-    training = [clip for clip in usable if split or trained == [""] or clip.split in trained]
-    outside = list(out_of_bounds(training, batching.shortest, batching.longest))
-    blocked = (finding for finding in findings if finding.problem in ("too short for their transcript", "unreadable"))
+    # From here on, the steps of `finetune`.
+    given = {name: getattr(flags, name) for name in ("min_duration_in_seconds", "max_duration_in_seconds")}
+    limits = recipe.arguments[1](dataset_name=data, **{name: each for name, each in given.items() if each is not None})
+    trained = None if split else corpus.splits_for("train")
+    training = [clip for clip in usable if trained is None or clip.split in trained.split("+")]
+    held_out = corpus.splits_for("test", "validation") if trained else None
+    planned: list[Utterance] = []
+    with suppress(UsageError):  # No clip is left.
+        chosen = screened(training, corpus.select(held_out) if held_out else [], limits, options)
+        limit_durations(chosen, limits, frontend)
+        planned = without(chosen.train, misfits)
+    labels_of = dict(zip(map(id, usable), labels, strict=True))
+    dataset = SpeechDataset(planned, frontend, [labels_of[id(clip)] for clip in planned])
+    plan = dataset.plan(
+        0 if flags.batch_seconds else flags.per_device_train_batch_size, flags.batch_seconds, flags.max_graphs
+    )
+
     by_split: dict[str, list[float]] = {}
     for clip in readable:
         by_split.setdefault(clip.split or "all", []).append(clip.duration)
-    window = checkpoint.feature_extractor().n_samples if checkpoint and config.is_encoder_decoder else None  # type: ignore[union-attr]
     counts, _ = np.histogram([clip.duration for clip in readable], _HISTOGRAM_EDGES)
     return {
         "clips": len(clips),
@@ -79,42 +80,19 @@ def check(
         "problems": [finding.as_row() for finding in findings],
         "unknown_characters": dict(unknown.most_common()),
         "histogram": [{"from": low, "clips": int(count)} for low, count in zip(_HISTOGRAM_EDGES, counts, strict=False)],
-        "outside_duration_limits": len(outside),
-        **_plan(without(training, [*outside, *blocked]), rate, batching, window),
+        "outside_duration_limits": len(list(out_of_bounds(training, limits))),
+        "buckets": [
+            {"rows": each.shape.rows, "seconds": each.shape.samples / dataset.sampling_rate, "clips": len(each.members)}
+            for each in reversed(plan.buckets)
+        ],
+        "padding": plan.padding,
     }
 
 
-def _check_text(
-    clips: Sequence[Utterance], checkpoint: Checkpoint, config: Any, rate: int
-) -> tuple[list[Finding], Counter[str]]:
-    if config.is_encoder_decoder:
-        labels = encode_labels(checkpoint.tokenizer(), [clip.text or "" for clip in clips], [0] * _WHISPER_PREFIX)
-        too_long = beyond_the_window(clips, checkpoint.feature_extractor())
-        return [*too_long, *beyond_the_decoder(clips, labels, config)], Counter()
-    if not checkpoint.has_vocabulary():  # `finetune` would build one, with a token for each character.
-        spelled = [list(map(ord, clean(clip.text or "", "").lower())) for clip in clips]
-        return list(unalignable(clips, spelled, config, rate)), Counter()
-    encoder, total = LabelEncoder(checkpoint.tokenizer()), Counter[str]()
-    findings = list(unalignable(clips, [encoder.encode(clip.text or "") for clip in clips], config, rate))
+def _outside_the_vocabulary(clips: Sequence[Utterance], encoder: LabelEncoder, total: Counter[str]) -> list[Finding]:
+    findings = []
     for clip in clips:
         if unknown := encoder.coverage([clip.text or ""]).unknown:
             total += unknown
             findings.append(Finding(clip, "with characters outside the vocabulary", f"{list_characters(unknown)}."))
-    return findings, total
-
-
-def _plan(clips: Sequence[Utterance], rate: int, batching: Batching, window: int | None) -> dict[str, Any]:
-    budget = None if batching.seconds is None else max(round(batching.seconds * rate), 1)
-    lengths = [sample_count(clip, rate) for clip in clips]
-    plan = plan_buckets(
-        lengths,
-        None if budget else batching.rows,
-        batching.max_graphs,
-        max_samples=budget,
-        widths=[window] * len(lengths) if window else None,
-    )
-    buckets = [
-        {"rows": bucket.shape.rows, "seconds": bucket.shape.samples / rate, "clips": len(bucket.members)}
-        for bucket in reversed(plan.buckets)
-    ]
-    return {"buckets": buckets, "padding": plan.padding}
+    return findings

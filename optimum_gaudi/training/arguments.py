@@ -11,7 +11,7 @@ from ..backends import Backend, select_backend
 from ..backends.cuda import check_graphs_on
 from ..backends.options import environment_switch
 from ..compat import CHECKPOINTING_MAY_BE_REENTRANT, STOCK_ARGUMENT_DEFAULTS, accelerate_settings
-from ..errors import UsageError
+from ..errors import UsageError, check_at_least
 from ..models.attention import FUSED_SDPA
 from .setup.distributed import check_sharding
 from .setup.fields import option, switch
@@ -99,7 +99,7 @@ class GaudiTrainingArguments(LegacyArguments):
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # Despite its home, for every device.
         if self.use_habana:
             self._prepare_for_card()
-        with accelerate_settings(self):
+        with accelerate_settings(**vars(self)):
             super().__post_init__()
         check_sharding(self)
         if self.cuda_graphs:
@@ -179,25 +179,10 @@ class GaudiTrainingArguments(LegacyArguments):
         for name in ("fp16", "fp16_full_eval", "torch_compile"):
             if self.cuda_graphs and getattr(self, name):
                 raise UsageError(f"--cuda_graphs cannot be used with --{name}. Drop one of the two.")
-        for name in (
-            "max_graphs",
-            "max_hpu_graphs",
-            "early_stopping_patience",
-            "per_device_train_batch_size",
-            "per_device_eval_batch_size",
-        ):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise UsageError(f"--{name} is {value}. Set it to 1 or more.")
-        for name in (
-            "head_only_steps",
-            "throughput_warmup_steps",
-            "profiling_warmup_steps",
-            "profiling_steps",
-            "profiling_warmup_steps_eval",
-            "profiling_steps_eval",
-        ):
-            if getattr(self, name) < 0:
-                raise UsageError(f"--{name} is {getattr(self, name)}. Set it to 0 or more.")
+        check_at_least(1, self, "max_graphs", "max_hpu_graphs", "early_stopping_patience")
+        check_at_least(1, self, "per_device_train_batch_size", "per_device_eval_batch_size")
+        check_at_least(0, self, "head_only_steps", "throughput_warmup_steps", "profiling_warmup_steps")
+        check_at_least(0, self, "profiling_steps", "profiling_warmup_steps_eval", "profiling_steps_eval")
         if self.batch_seconds is not None and not 0 < self.batch_seconds < math.inf:
             raise UsageError(f"--batch_seconds is {self.batch_seconds}. Give a positive number of seconds.")
         if self.max_graphs and self.max_hpu_graphs and self.max_graphs != self.max_hpu_graphs:

@@ -1,44 +1,37 @@
-"""GaudiTrainer: transformers' training loop, with graphs and step marks around its steps."""
+"""GaudiTrainer: transformers' training loop, with one part for each thing that is added to it."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils import DynamoBackend, is_compiled_module
+from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from ..backends import select_backend
 from ..backends.memory import explained_if_out_of_memory
-from ..compat import accelerate_settings
+from ..compat import accelerate_settings, wrap_checkpoint_saving
 from ..errors import UsageError
-from ..execution.runner import DEFAULT_MAX_GRAPHS, StaticRunner
-from ..log import logger
-from ..models.port import static_head, unwrapped
 from .arguments import GaudiTrainingArguments
-from .batches.padding import BatchPadder, cut_outputs, pad_seq2seq
+from .batches.caller import CallerBatches
+from .batches.planned import PlannedBatches, check_reporting
+from .batches.task import Task
 from .checkpoints.best import BestCheckpointCallback
-from .checkpoints.termination import with_steadfast_workers
+from .checkpoints.resuming import Checkpoints
+from .checkpoints.termination import TerminationCallback
 from .config import GaudiConfig
-from .reporting.callbacks import DeviceCallback, ProfilerCallback, StepSeedCallback, ThroughputCallback
-from .setup.choices import (
-    apply_gaudi_config,
-    check_vocabulary,
-    choose_execution,
-    configure_kernels,
-    dynamic_shape_notes,
-    memory_remedy,
-)
+from .device import Device
+from .reporting.callbacks import ProfilerCallback, ThroughputCallback
+from .setup.choices import apply_gaudi_config, check_vocabulary, configure_kernels, memory_remedy
 from .setup.distributed import choose_ddp_options, fsdp_allowed_on_cpu
-from .temporary import temporarily
-from .update.gradients import GuardedTrainer
+from .update.gradients import Gradients
 from .update.optimizer import FusedUpdate
-from .update.step_counts import adopt_counts, counted_per_parameter
 
 
-class GaudiTrainer(GuardedTrainer):
+class GaudiTrainer(Trainer):
     """A Trainer that adapts its model and runs it in the best way that the device has."""
 
     arguments_class = GaudiTrainingArguments
@@ -69,10 +62,10 @@ class GaudiTrainer(GuardedTrainer):
             )
         if gaudi_config is None and args.gaudi_config_name is not None:
             gaudi_config = GaudiConfig.from_pretrained(args.gaudi_config_name)
-        self._backend = backend = select_backend(args.device.type)
-        self._update = update = FusedUpdate(backend, args, gaudi_config)
+        backend = select_backend(args.device.type)
+        self._fused = fused = FusedUpdate(backend, args, gaudi_config)
         self.gaudi_config = copy.deepcopy(gaudi_config) or GaudiConfig(
-            use_fused_adam=bool(update.adamw), use_fused_clip_norm=bool(update.clip_norm)
+            use_fused_adam=bool(fused.adamw), use_fused_clip_norm=bool(fused.clip_norm)
         )
         if gaudi_config is not None:
             apply_gaudi_config(gaudi_config, args, backend)
@@ -80,14 +73,13 @@ class GaudiTrainer(GuardedTrainer):
             configure_kernels(model, args)
             choose_ddp_options(model, args)
 
-        self._runner: StaticRunner | None = None
-        self._runner_model: nn.Module | None = None
-        self._padders: dict[bool, BatchPadder] = {}
-        self._warnings: set[str] = set()
+        self._device = Device(self, backend, fused, self._begin)
+        self._batches = CallerBatches(self, self._device, type(self).compute_loss is not GaudiTrainer.compute_loss)
+        self._gradients, self._checkpoints = Gradients(self), Checkpoints(self)
+        self._termination = TerminationCallback(self)
         self._throughput = ThroughputCallback(backend, args.throughput_warmup_steps, args.adjust_throughput)
         self._profiler = ProfilerCallback(backend, args)
-        self._seeds = StepSeedCallback()
-        own_callbacks = [DeviceCallback(backend, self._begin), self._seeds, self._throughput, self._profiler]
+        self._while_training = ExitStack()
         super().__init__(
             model=model,
             args=args,
@@ -98,25 +90,28 @@ class GaudiTrainer(GuardedTrainer):
             model_init=model_init,
             compute_loss_func=compute_loss_func,
             compute_metrics=compute_metrics,
-            callbacks=[*own_callbacks, *(callbacks or [])],
+            callbacks=[self._device, self._throughput, self._profiler, *(callbacks or [])],
             optimizers=optimizers,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
             # Seq2SeqTrainer lacks this argument.
             **({"optimizer_cls_and_kwargs": optimizer_cls_and_kwargs} if optimizer_cls_and_kwargs else {}),
         )
-        check_vocabulary(self.model, processing_class)
+        self.add_callback(self._checkpoints)
+        self.add_callback(self._termination)
         if args.load_best_model_at_end:
             self.add_callback(BestCheckpointCallback())
+        wrap_checkpoint_saving(self, lambda run: self._checkpoints.saving(run, self._record()))
+        check_vocabulary(self.model, processing_class)
         # Refuses a contradiction now, not at the first step.
-        if choose_execution(self.model, args, backend, self._graph_budget())[0].compiled:
+        if self._device.plan()[0].compiled:
             self.accelerator.state.dynamo_plugin.backend = DynamoBackend.NO  # The runner compiles, once.
-        if update.clip_norm:
-            self.accelerator.clip_grad_norm_ = update.clipping(self.accelerator.clip_grad_norm_)
+        if fused.clip_norm:
+            self.accelerator.clip_grad_norm_ = fused.clipping(self.accelerator.clip_grad_norm_)
 
     # Set-up
 
     def create_accelerator_and_postprocess(self) -> None:
-        with accelerate_settings(self.args), fsdp_allowed_on_cpu(self.args):
+        with accelerate_settings(**vars(self.args)), fsdp_allowed_on_cpu(self.args):
             super().create_accelerator_and_postprocess()
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
@@ -125,163 +120,93 @@ class GaudiTrainer(GuardedTrainer):
         return model
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        if self.optimizer is not None or self.optimizer_cls_and_kwargs is not None or self._update.adamw is None:
-            return super().create_optimizer(*args, **kwargs)
-        settings = self.args
-        betas = (settings.adam_beta1, settings.adam_beta2)
-        options = {"lr": settings.learning_rate, "betas": betas, "eps": settings.adam_epsilon}
-        with temporarily(self, "optimizer_cls_and_kwargs", (self._update.adamw, options)):
-            optimizer = super().create_optimizer(*args, **kwargs)
-        # An empty group is reported to crash FusedAdamW.
-        optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
-        return optimizer
-
-    # Batches stay on the host until their step has checked and padded them.
+        return self._fused.optimizer(self, partial(super().create_optimizer, *args, **kwargs))
 
     def get_train_dataloader(self) -> Any:
-        with temporarily(self.accelerator, "device_placement", False):
-            return with_steadfast_workers(super().get_train_dataloader())
+        return self._batches.training_loader(super().get_train_dataloader)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        with temporarily(self.accelerator, "device_placement", False):
-            return with_steadfast_workers(super().get_eval_dataloader(eval_dataset))
+        return self._batches.evaluation_loader(super().get_eval_dataloader, eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        with temporarily(self.accelerator, "device_placement", False):
-            return with_steadfast_workers(super().get_test_dataloader(test_dataset))
+        return self._batches.evaluation_loader(super().get_test_dataloader, test_dataset)
 
-    # Steps
+    # Training
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        with explained_if_out_of_memory(memory_remedy(self._backend, training=True)):
-            return super().train(*args, **kwargs)
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As in transformers, but True resumes from the newest whole checkpoint, or starts afresh if there is none."""
+        checkpoint = self._checkpoints.choose(resume_from_checkpoint, self._batches.identity())
+        remedy = memory_remedy(self._device.backend, training=True)
+        with explained_if_out_of_memory(remedy), self._while_training, self._termination.listening():
+            output = super().train(checkpoint, *args, **kwargs)
+        return output._replace(training_loss=output.metrics["train_loss"])
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
+        """The micro-batches of one optimizer step. An empty one only holds a place."""
+        if self.control.should_training_stop:
+            return [], None
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        batches = self._checkpoints.with_placeholders(batches)
+        self._gradients.begin_step(batches, self._batches)
+        return batches, count
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         if not inputs:
             return torch.zeros((), device=self.args.device)
-        with self._on_device():
-            return super().training_step(model, self._checked_and_padded(inputs, training=True), num_items_in_batch)
+        with self._device.running():
+            inputs = self._batches.for_training(inputs)
+            return self._gradients.accumulate(partial(super().training_step, model, inputs, num_items_in_batch))
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        loss, outputs = super().compute_loss(model, inputs, True, *args, **kwargs)
+        self._batches.task.observe(outputs)
+        if self.args.pipelining_fwd_bwd:
+            self._device.backend.mark_step()
+        return (loss, outputs) if return_outputs else loss
+
+    def _begin(self) -> None:
+        """The optimizer is ready, and a resumed run has its state back."""
+        self._while_training.close()  # A search for the batch size begins several times.
+        self._while_training.enter_context(self._gradients.guarded(self._checkpoints.resumed.get("steps", {})))
+        self._while_training.enter_context(self._fused.counting_steps(self))
+        self._while_training.enter_context(self._device.seeding_each_step())
+        if self.state.global_step < self.state.max_steps:
+            self._batches.warm_up(self._gradients)
+
+    def _record(self) -> dict[str, Any]:
+        """What a checkpoint notes beside transformers' files. Every rank calls it."""
+        return {"run": self._batches.identity()} | self._gradients.record()
+
+    # Evaluation and output
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        loop = partial(super().evaluation_loop, dataloader, *args, **kwargs)
+        return self._batches.evaluate(loop, dataloader, kwargs.get("metric_key_prefix", "eval"))
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Any, Any, Any]:
         self._profiler.before_prediction_step()
-        return self._predict(model, inputs, prediction_loss_only, ignore_keys)
-
-    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().compute_loss(*args, **kwargs)
-        if self.args.pipelining_fwd_bwd:
-            self._backend.mark_step()
-        return result
+        return self._batches.predict(partial(super().prediction_step, model), inputs, prediction_loss_only, ignore_keys)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self._batches.report(logs)
         self._throughput.correct(logs)
-        logs.update(self._backend.counters())
+        logs.update(self._device.backend.monitor.counters())
+        self._gradients.report(logs)
         super().log(logs, start_time)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         if self.args.should_save:
             self.gaudi_config.save_pretrained(output_dir or self.args.output_dir)
-        super().save_model(output_dir, _internal_call)
+        super().save_model(output_dir, *args, **kwargs)
 
-    def _predict(
-        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None
-    ) -> tuple[Any, Any, Any]:
-        with explained_if_out_of_memory(memory_remedy(self._backend, training=False)), self._on_device():
-            if self._runner and "return_loss" in self._runner.model.input_names:
-                inputs = {"return_loss": True, **inputs}
-            padded = self._checked_and_padded(inputs, training=False)
-            loss, logits, labels = super().prediction_step(model, padded, prediction_loss_only, ignore_keys)
-        if padded is not inputs and logits is not None:
-            logits = cut_outputs(logits, static_head(self.model), inputs)
-            labels = None if labels is None else inputs["labels"].to(labels.device)
-        return loss, logits, labels
 
-    def _begin(self) -> None:
-        self._start_guard()
-        self._settle_step_counts()
-        if self._backend.compiled_graphs_keep_random_state and self._is_compiled():
-            self._hooks.enter_context(self._seeds.switched_on())
-        if self.state.global_step < self.state.max_steps:
-            self._warm_up()
-
-    def _settle_step_counts(self) -> None:
-        optimizer, fused = self._innermost_optimizer(), self._backend.fused_adamw()
-        if not self.args.is_sharded and type(optimizer) in (fused, torch.optim.AdamW):
-            late = unwrapped(self.model).base_model.parameters() if self.args.head_only_steps else ()
-            adopt_counts(optimizer, dict.fromkeys(late, self.args.head_only_steps))
-            if type(optimizer) is fused:
-                self._hooks.enter_context(counted_per_parameter(optimizer))
-
-    def _is_compiled(self) -> bool:
-        execution, _ = choose_execution(self.model, self.args, self._backend, self._graph_budget())
-        return execution.compiled or self.args.torch_compile or any(map(is_compiled_module, self.model.modules()))
-
-    def _warm_up(self) -> None:
-        """Meet the run's shapes in advance. A caller's own loader has no plan, so its shapes come as they come."""
-
-    def _graph_budget(self) -> int:
-        return DEFAULT_MAX_GRAPHS
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        runner = self._current_runner()
-        with runner.installed() if runner and runner.is_static else nullcontext():
-            yield
-        self._backend.mark_step()
-
-    def _current_runner(self) -> StaticRunner | None:
-        """Built at the first step, when the model has reached its device; None for a model with no static port."""
-        if self._runner_model is not self.model:
-            execution, notes = choose_execution(self.model, self.args, self._backend, self._graph_budget())
-            head = static_head(self.model)
-            self._runner_model, self._runner = self.model, StaticRunner(head, execution) if head else None
-            line = self._runner.describe(with_loss=True) if self._runner else f"Running on {self._backend.name}"
-            logger.info(line if self.optimizer is None else f"{line}; {self._update.describe(self.optimizer)}")
-            if self.gaudi_config.use_dynamic_shapes and self.args.use_habana:
-                notes += dynamic_shape_notes(execution, self._backend)
-            for note in notes:
-                logger.warning(note)
-        return self._runner
-
-    def _checked_and_padded(self, inputs: dict[str, Any], training: bool) -> dict[str, Any]:
-        if self._runner is None:
-            return inputs
-        head = self._runner.model
-        head.check_batch(inputs)
-        if "input_values" in inputs and inputs.get("attention_mask") is None and head.exact_padding:
-            self._warn_once(
-                "A batch has no attention_mask, so any padding in it counts as audio and changes the results. "
-                "Pass return_attention_mask=True where the collator pads."
-            )
-        if not self._runner.is_static or not self._pads_batches(inputs):
-            return inputs
-        rows = self._train_batch_size if training else self.args.eval_batch_size
-        if "input_features" in inputs:
-            return pad_seq2seq(inputs, rows, head.config)
-        return self._padders.setdefault(training, BatchPadder(rows, head))(inputs)
-
-    def _pads_batches(self, inputs: Mapping[str, Any]) -> bool:
-        """Whether padding is invisible: it is not to a loss of the caller's own, or in outputs other than logits."""
-        config = self._runner.model.config  # type: ignore[union-attr]
-        visible_to = [name for name in ("mask_time_indices", "decoder_inputs_embeds") if inputs.get(name) is not None]
-        visible_to += [k for k in ("output_hidden_states", "output_attentions") if inputs.get(k, getattr(config, k))]
-        if not self._runner.model.exact_padding and self._runner.model.labels_per == "frame":  # type: ignore[union-attr]
-            visible_to.append("stock's loss over frames")
-        if self._has_custom_loss():
-            visible_to.append("a custom loss")
-        if visible_to:
-            self._warn_once(
-                f"Batches are not padded to fixed shapes, as that would show in {visible_to[0]}. "
-                "Each new shape is compiled: have the collator pad to a few lengths."
-            )
-        return not visible_to
-
-    def _has_custom_loss(self) -> bool:
-        overridden = type(self).compute_loss is not GaudiTrainer.compute_loss
-        return bool(self.compute_loss_func or self.label_smoother or overridden)
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logger.warning(message)
+def trainer_for(task: Task, args: GaudiTrainingArguments, **options: Any) -> GaudiTrainer:
+    """One that takes `SpeechDataset`s in planned buckets, and scores them as `task` says."""
+    check_reporting(task, args)
+    trainer = GaudiTrainer(args=args, **options)
+    trainer._batches = PlannedBatches(trainer, trainer._device, task)
+    return trainer

@@ -1,7 +1,6 @@
 """The CPU's fused kernels against the plain ones."""
 
 import copy
-from functools import partial
 
 import peft
 import pytest
@@ -9,11 +8,24 @@ import torch
 import torch.nn.functional as F
 
 from optimum_gaudi import Transcriber
-from optimum_gaudi.backends import CpuBackend, CudaBackend, select_backend
+from optimum_gaudi.backends import CpuBackend, CudaBackend
 from optimum_gaudi.backends.cpu import backend, onednn
+from optimum_gaudi.backends.cpu.backend import CpuKernels
+from optimum_gaudi.backends.layers import is_plain
 
 from ..family import CASES, case_id
-from ..helpers import ARCHITECTURES, assert_close, clips_of, model_pair, operators_of, random_batch
+from ..helpers import (
+    ARCHITECTURES,
+    assert_close,
+    clips_of,
+    gradients,
+    model_pair,
+    operators_of,
+    prepared,
+    random_batch,
+    stock_model,
+    weights,
+)
 
 needs_onednn = pytest.mark.skipif(not onednn.has(torch.float32), reason="needs oneDNN on x86")
 
@@ -27,13 +39,13 @@ def matmuls(request, monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_id)
-@pytest.mark.parametrize("keeping", [False, True])
-def test_without_gradients_every_model_still_equals_stock_on_each_clip(case, keeping, matmuls, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "frames_per_pass", lambda *_: 7 if keeping else 70)
+@pytest.mark.parametrize("prepare", [False, True])
+def test_without_gradients_every_model_still_equals_stock_on_each_clip(case, prepare, matmuls, monkeypatch):
+    monkeypatch.setattr(CpuKernels, "frames_per_pass", lambda *_: 7 if prepare else 70)
     (stock, ours), batch = case.pair(), case.batch([9000, 5500, 7300], 10_000)
     name = {"Model": "last_hidden_state", "ForPreTraining": "projected_states"}.get(case.head, "logits")
-    with torch.no_grad(), select_backend("cpu").keeping({}) if keeping else torch.no_grad():
-        actual = ours(**batch)[name]
+    with torch.no_grad():
+        actual = (prepared(ours) if prepare else ours)(**batch)[name]
     for row, clip in case.clips(batch):
         expected = stock(**clip)[name][0].detach()
         assert_close(actual[row, : len(expected)], expected)
@@ -41,7 +53,7 @@ def test_without_gradients_every_model_still_equals_stock_on_each_clip(case, kee
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_frozen_feature_encoder_in_pieces_leaves_loss_and_gradients_alone(name, matmuls, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "frames_per_pass", lambda *_: 5)
+    monkeypatch.setattr(CpuKernels, "frames_per_pass", lambda *_: 5)
     (stock, ours), batch = model_pair(**ARCHITECTURES[name]), random_batch([6000, 4100])
     ours.train().freeze_feature_encoder()
     ours(**batch).loss.backward()
@@ -56,10 +68,11 @@ def test_the_fused_kernels_run_and_give_way_where_they_are_missing(checkpoint, m
     fused = {"mkldnn::_linear_pointwise" if matmuls == "oneDNN" else "aten::addmm_", "mkldnn::_convolution_pointwise"}
     assert fused <= operators_of(lambda: transcribe(audio))
     monkeypatch.setattr(onednn, "has", lambda _: False)
+    transcribe.refresh()
     assert transcribe(audio) == text and not fused & operators_of(lambda: transcribe(audio))
 
 
-def test_changed_weights_lora_and_hooks_are_not_hidden_by_kept_weights(checkpoint, matmuls):
+def test_changed_weights_lora_and_hooks_are_not_hidden_by_the_prepared_copy(checkpoint, matmuls):
     transcriber, audio = Transcriber.from_pretrained(checkpoint, device="cpu", dtype="float32"), torch.randn(9000)
     model, texts = transcriber.model, [transcriber(audio)]
 
@@ -77,6 +90,35 @@ def test_changed_weights_lora_and_hooks_are_not_hidden_by_kept_weights(checkpoin
     check()
 
 
+@needs_onednn
+def test_the_prepared_copy_shares_weights_and_leaves_the_model_trainable_and_saveable(checkpoint, tmp_path, matmuls):
+    transcriber = Transcriber.from_pretrained(checkpoint, device="cpu", dtype="float32")
+    model, stock, batch = transcriber.model, stock_model(), random_batch([6000])
+    before = {name: (module, dict(vars(module))) for name, module in model.named_modules()}
+    transcriber(torch.randn(9000))
+    assert {name: (module, vars(module)) for name, module in model.named_modules()} == before
+    twin = prepared(model)
+    assert twin is not model and twin.lm_head is model.lm_head
+    assert list(map(id, twin.parameters())) == list(map(id, model.parameters()))
+    for each in (model, stock):
+        each.train()(**batch).loss.backward()
+    assert_close(gradients(model), gradients(stock), 3e-4)
+    model.save_pretrained(tmp_path)
+    assert_close(weights(tmp_path), weights(checkpoint), 0)
+
+
+@needs_onednn
+def test_a_sparse_edit_shows_by_itself_where_torch_tracks_it_and_else_after_refresh(checkpoint, matmuls):
+    transcriber, audio = Transcriber.from_pretrained(checkpoint, device="cpu", dtype="float32"), torch.randn(9000)
+    weight, texts = transcriber.model.wav2vec2.feature_extractor.conv_layers[-1].conv.weight, [transcriber(audio)]
+    with torch.no_grad():
+        weight[0, 0, 1] += 100
+    texts.append(transcriber(audio))
+    weight.data[0, 0, 1] -= 100
+    transcriber.refresh()
+    assert transcriber(audio) == texts[0] != texts[1]
+
+
 def convolution_and_gradients(convolve, layer, hidden):
     output = convolve(hidden := hidden.to(layer.weight.dtype).requires_grad_())
     incoming = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.dtype)
@@ -90,7 +132,10 @@ def convolution_and_gradients(convolve, layer, hidden):
 def test_a_long_filter_and_its_gradients_equal_torchs(rows, length, taps, groups, bias, kind):
     layer = torch.nn.Conv1d(6, 12, taps, padding=taps // 2, groups=groups, bias=bias)
     hidden, exact = torch.randn(rows, length, 6).mT, copy.deepcopy(layer).double()
-    ours = partial(kind("cpu").convolve, layer=layer, activation=F.gelu)
+
+    def ours(each):
+        return F.gelu(kind.kernels.long_conv1d(each, layer))
+
     assert ("_Convolution" if kind is CpuBackend else "aten::bmm") in operators_of(lambda: ours(hidden))
     expected = convolution_and_gradients(lambda each: F.gelu(exact(each)), exact, hidden)
     assert_close(convolution_and_gradients(ours, layer, hidden), expected)
@@ -103,7 +148,9 @@ def test_a_long_filter_and_its_gradients_equal_torchs(rows, length, taps, groups
 def test_other_convolutions_keep_their_meaning(options, with_gradients, matmuls):
     layer, hidden = torch.nn.Conv1d(4, 6, 17, **options), torch.randn(2, 4, 60)
     with torch.set_grad_enabled(with_gradients):
-        assert_close(select_backend("cpu").convolve(hidden, layer), layer(hidden))
+        assert_close(CpuBackend.kernels.long_conv1d(hidden, layer), layer(hidden))
+    if is_plain(layer) and onednn.has(torch.float32):
+        assert_close(CpuBackend.kernels.for_inference(layer, False, torch.float32)(hidden), layer(hidden))
 
 
 @torch.no_grad()

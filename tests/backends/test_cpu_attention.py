@@ -70,6 +70,6 @@ def test_it_runs_only_where_torchs_kernel_is_slow(dtype, vendor, avx512, amx, ch
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
     inputs = torch.randn(3, 1, 1, 300, 8, dtype=dtype, requires_grad=True)
     for mask in (None, torch.ones(1, 1, 1, 300, dtype=torch.bool), torch.randn(1, 1, 300, 300, dtype=dtype)):
-        output = select_backend("cpu").attention(*inputs, mask, 0.0, None, False, KernelOptions())
+        output = select_backend("cpu").kernels.attention(*inputs, mask, 0.0, None, False, KernelOptions())
         assert ("Recomputing" in output.grad_fn.name()) == chosen
         assert not chosen or torch.equal(output, ours(*inputs, mask))

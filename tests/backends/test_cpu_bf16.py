@@ -5,17 +5,17 @@ import copy
 import pytest
 import torch
 
-from optimum_gaudi.backends import CpuBackend, select_backend
 from optimum_gaudi.backends.cpu import onednn
+from optimum_gaudi.backends.cpu.backend import CpuKernels
 
-from ..helpers import ARCHITECTURES, clips_of, model_pair, operators_of, random_batch
+from ..helpers import ARCHITECTURES, clips_of, model_pair, operators_of, prepared, random_batch
 
 in_both_norms = pytest.mark.parametrize("name", ["group-post", "layer-stable"])
 
 
 @pytest.fixture(autouse=True)
 def in_pieces(monkeypatch):
-    monkeypatch.setattr(CpuBackend, "frames_per_pass", lambda *_: 32)
+    monkeypatch.setattr(CpuKernels, "frames_per_pass", lambda *_: 32)
 
 
 def error(actual, exact):
@@ -31,12 +31,11 @@ def assert_fused(work, *kernels):
 
 @in_both_norms
 @torch.no_grad()
-def test_inference_with_kept_weights(name):
+def test_inference_on_the_prepared_copy(name):
     stock, ours = model_pair(num_conv_pos_embeddings=16, **ARCHITECTURES[name])
     batch, rounded = random_batch([22_000, 13_000]), copy.deepcopy(stock).bfloat16()
     inputs, logits = {key: batch[key] for key in ("input_values", "attention_mask")}, []
-    with select_backend("cpu").keeping({}):
-        assert_fused(lambda: logits.extend(ours.bfloat16()(**inputs).logits), "mkldnn::_linear_pointwise")
+    assert_fused(lambda: logits.extend(prepared(ours.bfloat16())(**inputs).logits), "mkldnn::_linear_pointwise")
     for row, clip in zip(logits, clips_of(batch), strict=True):
         exact = stock(clip["input_values"]).logits[0]
         allowed = 1.5 * error(rounded(clip["input_values"].bfloat16()).logits[0], exact)

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from optimum_gaudi.backends import CpuBackend
 from optimum_gaudi.cli import main
-from optimum_gaudi.tools.benchmark import race, transcription
+from optimum_gaudi.tools.benchmark import rounds, transcription
 from optimum_gaudi.tools.benchmark.work import forward_flops
 
 from ..helpers import stock_model
@@ -25,7 +25,7 @@ def test_the_count_of_arithmetic_is_torchs():
 def test_every_contender_gets_the_same_clips_and_the_report_is_saved(
     checkpoint, corpus, tmp_path, capsys, monkeypatch, processes
 ):
-    monkeypatch.setattr(race, "matmul_peak", lambda *_: 1e9)
+    monkeypatch.setattr(rounds, "matmul_peak", lambda *_: 1e9)
     monkeypatch.setattr(CpuBackend, "has_one_process", not processes)
     monkeypatch.setattr(CpuBackend, "has_native_bf16", lambda _: True)
     monkeypatch.setattr(transcription, "find_spec", lambda _: None)
@@ -52,7 +52,7 @@ def test_every_contender_gets_the_same_clips_and_the_report_is_saved(
 
 @pytest.mark.parametrize("asked", [[], ["--contenders", "optimum_gaudi bf16"]])
 def test_emulated_bf16_runs_only_when_asked_for(checkpoint, corpus, capsys, monkeypatch, asked):
-    monkeypatch.setattr(race, "matmul_peak", lambda *_: 1e9)
+    monkeypatch.setattr(rounds, "matmul_peak", lambda *_: 1e9)
     monkeypatch.setattr(CpuBackend, "has_one_process", True)
     monkeypatch.setattr(CpuBackend, "has_native_bf16", lambda _: False)
     monkeypatch.setattr(transcription, "find_spec", lambda _: None)

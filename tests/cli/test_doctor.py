@@ -2,7 +2,7 @@ import json
 
 import torch
 
-from optimum_gaudi.backends import Backend
+from optimum_gaudi.backends.kernels import Kernels
 from optimum_gaudi.cli import main
 
 
@@ -17,8 +17,8 @@ def test_the_report_on_a_cpu(capsys):
 
 
 def test_a_wrong_kernel_is_found_and_the_way_around_it_named(monkeypatch, capsys):
-    right = Backend.ctc_loss
-    monkeypatch.setattr(Backend, "ctc_loss", lambda *args: 1.01 * right(*args))
+    right = Kernels.ctc_loss
+    monkeypatch.setattr(Kernels, "ctc_loss", lambda *args: 1.01 * right(*args))
     assert main(["doctor", "--device", "cpu"]) == 1
     failures = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
     assert len(failures) == 2

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import Wav2Vec2ForCTC
 
 from optimum_gaudi.cli import main
-from optimum_gaudi.training import ctc
+from optimum_gaudi.recipes import recipe
 
 from ..helpers import assert_close, finetune, finetune_command, history, tones, weights, write_checkpoint, write_corpus
 
@@ -57,7 +57,7 @@ def test_lora_trains_its_matrices_and_the_head_and_saves_a_plain_model(checkpoin
 
 def test_it_stops_early_and_keeps_the_lowest_wer_although_no_save_was_due(checkpoint, corpus, tmp_path, monkeypatch):
     scores = iter([0.9, 0.3, 0.5, 0.3, 0.0, 0.0])
-    monkeypatch.setattr(ctc, "error_rates", lambda *_: {"wer": next(scores)})
+    monkeypatch.setattr(recipe, "error_rates", lambda *_: {"wer": next(scores)})
     flags = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 8, "save_total_limit": 2, "max_steps": 30}
     flags |= {"early_stopping_patience": 2, "learning_rate": 1e-2}
     for _ in range(2):

@@ -14,7 +14,7 @@ from transformers import AutoModelForAudioClassification, AutoTokenizer, Wav2Vec
 from optimum_gaudi import Transcriber
 from optimum_gaudi.cli import main
 from optimum_gaudi.cli.finetune import parse
-from optimum_gaudi.data.audio.waveforms import normalize
+from optimum_gaudi.models.frontend import normalize
 
 from ..family import BY_ID
 from ..helpers import (

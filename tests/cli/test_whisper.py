@@ -15,6 +15,7 @@ from transformers import AutoProcessor, Seq2SeqTrainer, Seq2SeqTrainingArguments
 from optimum_gaudi import GaudiSeq2SeqTrainer, GaudiSeq2SeqTrainingArguments, Transcriber
 from optimum_gaudi.cli import main
 from optimum_gaudi.cli.finetune import parse
+from optimum_gaudi.models.whisper.greedy import GreedyState
 
 from ..helpers import ROOT, assert_close, finetune, finetune_command, read_all, tones, weights, write_corpus
 from ..training.test_trainer import SGD
@@ -144,7 +145,9 @@ def collate(rows):
     return {"input_features": torch.stack([row["input_features"] for row in rows]), "labels": labels}
 
 
-def test_accumulating_unequal_batches_gives_stocks_update_on_one_batch_and_its_predictions(tmp_path):
+def test_accumulating_unequal_batches_gives_stocks_update_on_one_batch_and_its_predictions(tmp_path, monkeypatch):
+    step, steps = GreedyState.step, []
+    monkeypatch.setattr(GreedyState, "step", lambda state: steps.append(1) or step(state))
     dataset, (stock, ours), results = seq2seq_examples([9, 2, 5, 30, 1]), whisper_pair(), []
     options = SGD | {"max_steps": 1, "predict_with_generate": True, "generation_max_length": 12}
     parts = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
@@ -155,4 +158,4 @@ def test_accumulating_unequal_batches_gives_stocks_update_on_one_batch_and_its_p
         trainer = kind(model=model, args=args, data_collator=collate, train_dataset=dataset)
         results.append((trainer.train().training_loss, model.state_dict(), trainer.predict(dataset).predictions))
     assert_close(*results)
-    assert ours.greedy.steps > 0
+    assert steps

@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+from optimum_gaudi.backends import select_backend
 from optimum_gaudi.backends.cuda import long_conv
 from optimum_gaudi.errors import UsageError
-from optimum_gaudi.execution.runner import Execution, StaticRunner
+from optimum_gaudi.execution.decoding import GreedyDecoder
+from optimum_gaudi.execution.plan import ExecutionPlan
+from optimum_gaudi.execution.runner import Runner
 
 from ..family import WITH_LOSS, case_id, without_noise
 from ..helpers import assert_close, gradients, model_pair, random_batch
@@ -17,7 +20,9 @@ def on_gpu(batch):
 
 
 def graphed(model, **options):
-    return StaticRunner(model.cuda(), Execution(training_graphs=True, inference_graphs=True, **options))
+    return Runner(
+        model.cuda(), ExecutionPlan(select_backend("cuda"), training_graphs=True, inference_graphs=True, **options)
+    )
 
 
 @pytest.mark.parametrize("case", WITH_LOSS, ids=case_id)
@@ -97,8 +102,9 @@ def test_whisper_trains_and_decodes_as_stock_does(replays):
         runner(**on_gpu(batch)).loss.backward()
         stock(**batch).loss.backward()
     assert_close(gradients(ours), gradients(stock), 1e-3)
-    for ours.greedy.graphs in (None, True):
+    for with_graphs in (False, True):
+        ours.greedy = GreedyDecoder(runner) if with_graphs else None
         replays.clear()
         for audio in (features(3, seed) for seed in range(3)):
             assert torch.equal(ours.eval().generate(audio.cuda()).cpu(), stock.eval().generate(audio))
-        assert len(set(replays)) == (2 if ours.greedy.graphs else 0)
+        assert len(set(replays)) == (2 if with_graphs else 0)

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from transformers import Wav2Vec2FeatureExtractor
 
 from optimum_gaudi.data.audio.decoders import is_audio
-from optimum_gaudi.data.audio.waveforms import ArrayClip, load, normalize, sample_count
+from optimum_gaudi.data.audio.waveforms import ArrayClip, load, sample_count
 from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.errors import UsageError
+from optimum_gaudi.models.frontend import normalize
 
 
 def sine(rate):

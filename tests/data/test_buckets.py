@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import Wav2Vec2FeatureExtractor
 
 from optimum_gaudi.data.audio.waveforms import ArrayClip
 from optimum_gaudi.data.batching.buckets import plan_buckets, round_up_to_ladder
 from optimum_gaudi.data.batching.loading import FILLER, BucketLoader, BucketSampler, SpeechDataset
 from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
+from optimum_gaudi.models.frontend import Frontend
 
 clip_lengths = st.lists(st.integers(0, 1000), min_size=1, max_size=40)
 
@@ -78,7 +80,7 @@ def test_the_ladder_has_few_rungs_and_wastes_at_most_a_quarter():
 
 def test_a_batch_is_normalised_per_clip_and_completed_with_filler():
     clips = [ArrayClip.from_array("clip", 5 + 3 * np.random.randn(n), 16_000) for n in (500, 900)]
-    dataset = SpeechDataset(clips, 16_000, True, [[4], [5, 6]])
+    dataset = SpeechDataset(clips, Frontend(extractor=Wav2Vec2FeatureExtractor()), [[4], [5, 6]])
     (batch,) = BucketLoader(dataset, BucketSampler(plan_buckets(dataset.lengths, 3, 1, label_lengths=[1, 2])))
     assert batch["clips"].tolist() == [1, 0, FILLER]
     assert batch["attention_mask"].sum(-1).tolist() == [900, 500, 0]
@@ -90,6 +92,6 @@ def test_a_batch_is_normalised_per_clip_and_completed_with_filler():
 
 def test_eight_buckets_pad_librispeech_by_at_most_15_percent(speech):
     clips = [clip for clip in Corpus.open(speech / "librispeech-mp3", ReadOptions()).select() if clip.duration <= 20]
-    lengths = SpeechDataset(clips, 16_000, True).lengths
+    lengths = SpeechDataset(clips, Frontend(extractor=Wav2Vec2FeatureExtractor())).lengths
     assert len(clips) > 350
     assert 1 - sum(lengths) / padded_total(plan_buckets(lengths, 4, 8)) <= 0.15

@@ -1,7 +1,8 @@
 from dataclasses import replace
 
 from optimum_gaudi.backends import select_backend
-from optimum_gaudi.execution.runner import Execution, StaticRunner
+from optimum_gaudi.execution.plan import ExecutionPlan
+from optimum_gaudi.execution.runner import Runner
 
 from ..helpers import assert_close, clips_of, gradients, model_pair, random_batch
 
@@ -14,7 +15,7 @@ def on_card(batch):
 
 def best_runner(model, **options):
     """`model` on the card: under graphs in lazy mode, compiled in eager mode."""
-    return StaticRunner(model.to("hpu"), replace(Execution.best_for(select_backend("hpu")), **options))
+    return Runner(model.to("hpu"), replace(ExecutionPlan.best_for(select_backend("hpu")), **options))
 
 
 def assert_replays_equal_stock(**config):

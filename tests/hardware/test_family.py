@@ -31,14 +31,14 @@ def test_a_replay_gives_stocks_loss_and_gradients_for_new_lengths(case):
 def test_replays_draw_fresh_negatives_and_follow_the_temperature():
     case = BY_ID["Wav2Vec2ForPreTraining"]
     ours, batch = case.pair()[1].train(), on_card(case.batch([9000, 7000]))
-    runner, backend = best_runner(ours, compiled=False), select_backend("hpu")
+    runner = best_runner(ours, compiled=False)
     del batch["sampled_negative_indices"]
     assert len({runner(**batch).loss.item() for _ in range(5)}) == 5
-    state, results = backend.random_state(), []
+    state, results = torch.hpu.get_rng_state(), []
     for model, temperature in ((runner, 2), (runner, 0.5), (ours, 0.5)):
         ours.zero_grad()
         ours.set_gumbel_temperature(temperature)
-        backend.set_random_state(state)
+        torch.hpu.set_rng_state(state)
         model(**batch).loss.backward()
         results.append(gradients(ours)["quantizer.weight_proj.weight"])
     assert_close(results[1], results[2])
@@ -46,7 +46,7 @@ def test_replays_draw_fresh_negatives_and_follow_the_temperature():
 
 
 def test_gumbel_noise_has_the_right_moments():
-    noise = select_backend("hpu").gumbel_noise(torch.empty(200_000, device="hpu")).cpu()
+    noise = select_backend("hpu").kernels.gumbel_noise(torch.empty(200_000, device="hpu")).cpu()
     assert (noise.mean(), noise.var()) == pytest.approx((0.5772, 1.6449), abs=0.03)
 
 

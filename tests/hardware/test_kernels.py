@@ -18,12 +18,12 @@ def test_the_doctor_finds_nothing(backend):
 
 
 def test_fused_adamw_follows_its_own_formula(backend):
-    if backend.fused_adamw() is None:
+    if backend.kernels.fused_adamw is None:
         pytest.skip("this bridge has no FusedAdamW")
     lr, first, second, eps, decay = 1e-2, 0.8, 0.9, 1e-2, 0.1
     expected, mean, square = torch.randn(50).double(), 0, 0
     weight = torch.nn.Parameter(expected.float().to("hpu"))
-    optimizer = backend.fused_adamw()([weight], lr, (first, second), eps, decay)
+    optimizer = backend.kernels.fused_adamw([weight], lr, (first, second), eps, decay)
     for step, gradient in enumerate(0.05 * torch.randn(5, 50), 1):
         weight.grad = gradient.to("hpu")
         optimizer.step()

@@ -28,7 +28,7 @@ def only_documented_rules(monkeypatch):
 
 @pytest.fixture
 def kernels(backend):
-    if not backend.can_capture_ctc(KernelOptions()):
+    if not backend.kernels.can_capture_ctc(KernelOptions()):
         pytest.skip("this card or bridge has no fused kernels")
     return import_module("habana_frameworks.torch.hpex.kernels")
 
@@ -42,8 +42,8 @@ def test_the_bridges_api_is_still_the_one_that_the_package_calls(backend, kernel
     assert names(kernels.FusedSDPA.forward)[1:10] == sdpa.split()
     ctc = "log_probs targets input_lengths target_lengths blank reduction zero_infinity"
     assert names(kernels.CTCLoss.forward)[1:8] == ctc.split()
-    assert {"lr", "betas", "eps"} <= set(names(backend.fused_adamw()))
-    assert {"graph_compilations", "cpu_fallbacks", "memory_allocated (GB)"} <= set(backend.counters())
+    assert {"lr", "betas", "eps"} <= set(names(backend.kernels.fused_adamw))
+    assert {"graph_compilations", "cpu_fallbacks", "memory_allocated (GB)"} <= set(backend.monitor.counters())
     if backend.lazy:
         assert {"disable_tensor_cache", "max_graphs"} <= set(names(torch.hpu.wrap_in_hpu_graph))
         assert {"model", "inplace", "allow_unused_input"} <= set(names(torch.hpu.ModuleCacher.__call__))
@@ -121,9 +121,9 @@ def step_torchs_fused_adamw(x):
     ],
 )
 def test_an_unlisted_operator_stays_on_the_card(backend, operation):
-    before = backend.counters()["cpu_fallbacks"]
+    before = backend.monitor.counters()["cpu_fallbacks"]
     operation(torch.randn(2, 3, 16).to("hpu")).cpu()
-    assert backend.counters()["cpu_fallbacks"] == before
+    assert backend.monitor.counters()["cpu_fallbacks"] == before
 
 
 @probe

@@ -40,7 +40,7 @@ def test_a_minute_with_a_tiny_tail_has_no_drift(checkpoint, batch_size):
         ids = torch.where(loud, TOKENS.index("A"), torch.where(loud.roll(3, 1), TOKENS.index("|"), 0))
         return {"logits": torch.eye(32)[ids]}
 
-    transcriber._engine._runner._plain = lambda inputs: hear(**inputs)
+    transcriber._engine.runner._run = lambda _, inputs: hear(**inputs)
     audio = np.zeros(60 * 16_000 + 100, np.float32)
     audio[320 * clicks] = 1
     transcript = transcriber.transcribe(audio)

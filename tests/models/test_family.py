@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments, adapt_transformers_to_gaudi, restore_transformers
-from optimum_gaudi.adapter import PORTS
 from optimum_gaudi.errors import UsageError
 from optimum_gaudi.models.port import ported_modules
+from optimum_gaudi.models.registry import PORTS
 
 from ..family import BY_ID, CASES, WITH_LOSS, case_id, without_noise
 from ..helpers import RANDOMNESS, assert_close, gradients, tiny_config

@@ -1,69 +1,27 @@
 """Choosing the kernel that is fastest on this processor."""
 
 import platform
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..base import Activation, Backend
-from ..layers import has_long_filter
+from ..base import Backend
+from ..kernels import Kernel, Kernels
+from ..layers import is_long_conv
+from ..monitor import Monitor
 from ..options import KernelOptions
-from . import blas, long_conv, onednn, weights
+from . import blas, long_conv, onednn
 from .attention import RecomputingAttention
+from .frames import windows
 
-# Below this many rows, laying the weights out anew for one call costs more than the kernel gains.
-_ROWS_WORTH_A_REORDER = 64
+_QUERIES_WORTH_A_REORDER = 64
 _SCORES_WORTH_A_THREAD = 1 << 16
 
 
-class CpuBackend(Backend):
-    def frames_per_pass(self, dtype: torch.dtype) -> int:
-        """More would leave the cache, and be paged in anew each time. In fp32, oneDNN also copies the windows."""
-        is_wide = dtype.itemsize > 2 and not torch.is_autocast_enabled("cpu")
-        return 64 if is_wide and onednn.beats_blas() else 128
-
-    def has_native_bf16(self) -> bool:
-        if platform.machine() in ("aarch64", "arm64"):
-            return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        # oneDNN also reports bf16 on plain AVX-512, where it is emulated and several times slower than fp32.
-        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-
-    def keeping(self, kept: dict[Any, Any]) -> AbstractContextManager[None]:
-        return weights.keeping(kept)
-
-    def linear(self, hidden: Tensor, layers: Sequence[Any], activation: Activation = None) -> Sequence[Tensor]:
-        dtype, gelu = _dtype_without_gradient(hidden, layers), _is_gelu(activation)
-        if dtype is not None and onednn.beats_blas():
-            if weights.is_keeping() or hidden.numel() >= _ROWS_WORTH_A_REORDER * hidden.shape[-1]:
-                return [_rest(activation, output) for output in onednn.linear(hidden.to(dtype), layers, gelu)]
-        elif dtype == torch.float32 and _is_amd():
-            return [_rest(activation, blas.linear(hidden, layer, gelu)) for layer in layers]
-        return super().linear(hidden, layers, activation)
-
-    def convolve(self, hidden: Tensor, layer: Any, activation: Activation = None) -> Tensor:
-        dtype = onednn.dtype_for(hidden, [layer], nn.Conv1d)
-        if dtype is not None and not onednn.needs_gradient(hidden, [layer]):
-            by_blas = dtype == torch.float32 and not onednn.beats_blas() and blas.can_convolve(layer)
-            kernel = blas.conv1d if by_blas else onednn.conv1d
-            return _rest(activation, kernel(hidden.to(dtype), layer, _is_gelu(activation)))
-        if dtype is None or not has_long_filter(layer):
-            return super().convolve(hidden, layer, activation)
-        return long_conv.conv1d(hidden.to(dtype), layer, activation)
-
-    def bmm(self, left: Tensor, right: Tensor, activation: Activation = None) -> Tensor:
-        dtype = None if right.requires_grad else _dtype_without_gradient(left, [])
-        if dtype is None or not _is_gelu(activation):
-            return super().bmm(left, right, activation)
-        if len(left) == 1 and onednn.beats_blas():
-            return onednn.matmul(left.to(dtype), right[0].to(dtype), gelu=True)
-        return torch.ops.aten.gelu_(torch.bmm(left, right))
-
+class CpuKernels(Kernels):
     def attention(
         self,
         query: Tensor,
@@ -80,6 +38,36 @@ class CpuBackend(Backend):
             return super().attention(query, key, value, mask, dropout, scale, causal, options)
         return RecomputingAttention.apply(query, key, value, mask, query.shape[-1] ** -0.5 if scale is None else scale)
 
+    def conv1d(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+        learns = any(each is not None and each.requires_grad for each in (hidden, weight, bias))
+        if (learns and torch.is_grad_enabled()) or (dtype := _dtype_for(hidden, weight)) is None:
+            return super().conv1d(hidden, weight, bias, stride)
+        return _convolution(*_cast(weight, bias, dtype), False, stride, 0, 1)(hidden.to(dtype))
+
+    def long_conv1d(self, hidden: Tensor, layer: Any) -> Tensor:
+        if onednn.is_eager(hidden) and is_long_conv(layer) and (dtype := _dtype_for(hidden, *layer.parameters())):
+            return long_conv.conv1d(hidden.to(dtype), layer)
+        return layer(hidden)
+
+    def frames_per_pass(self, dtype: torch.dtype) -> int:
+        """More would leave the cache, and be paged in anew each time. In fp32, oneDNN also copies the windows."""
+        is_wide = dtype.itemsize > 2 and not torch.is_autocast_enabled("cpu")
+        return 64 if is_wide and onednn.beats_blas() else 128
+
+    def for_inference(self, layer: Any, gelu: bool, dtype: torch.dtype) -> Kernel | None:
+        if not (onednn.has(dtype) and torch.backends.mkldnn.enabled):
+            return None
+        weights = _cast(layer.weight, layer.bias, dtype)
+        if isinstance(layer, torch.nn.Conv1d):
+            return _convolution(*weights, gelu, layer.stride[0], int(layer.padding[0]), layer.groups)
+        if dtype == torch.float32 and not _is_amd():  # On Intel, nothing beats MKL.
+            return None
+        if onednn.beats_blas():
+            return onednn.linear(*weights, gelu)
+        return blas.linear(*weights, gelu) if dtype == torch.float32 else None
+
+
+class CpuMonitor(Monitor):
     def describe_hardware(self) -> str:
         name = _processor().get("model name") or platform.processor() or platform.machine()
         return f"{name}, {torch.get_num_threads()} threads"
@@ -91,6 +79,16 @@ class CpuBackend(Backend):
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+class CpuBackend(Backend):
+    kernels, monitor = CpuKernels(), CpuMonitor()
+
+    def has_native_bf16(self) -> bool:
+        if platform.machine() in ("aarch64", "arm64"):
+            return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        # oneDNN also reports bf16 on plain AVX-512, where it is emulated and several times slower than fp32.
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 @cache
@@ -105,9 +103,30 @@ def _is_amd() -> bool:
     return _processor().get("vendor_id") == "AuthenticAMD"
 
 
-def _dtype_without_gradient(hidden: Tensor, layers: Sequence[Any]) -> torch.dtype | None:
-    dtype = onednn.dtype_for(hidden, layers, nn.Linear)
-    return None if dtype is None or onednn.needs_gradient(hidden, layers) else dtype
+def _dtype_for(hidden: Tensor, *weights: Tensor) -> torch.dtype | None:
+    """The dtype to compute in, or None where only torch's own call will do."""
+    if not onednn.is_eager(hidden) or hidden.numel() == 0 or hidden.dtype == torch.float64:
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        return dtype if onednn.has(dtype := torch.get_autocast_dtype("cpu")) else None
+    return hidden.dtype if onednn.has(hidden.dtype) and all(each.dtype == hidden.dtype for each in weights) else None
+
+
+def _cast(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    return weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
+
+
+def _convolution(weight: Tensor, bias: Tensor | None, gelu: bool, stride: int, padding: int, groups: int) -> Kernel:
+    taps, is_matmul = weight.shape[2], (padding, groups) == (0, 1)
+    if weight.dtype == torch.float32 and not onednn.beats_blas():
+        if is_matmul:
+            return blas.conv1d(weight, bias, gelu, stride)
+        if taps >= blas.FEWEST_TAPS_FOR_FFT and stride == 1:
+            return blas.conv1d_by_fft(weight, bias, gelu, padding, groups)
+    if weight.dtype == torch.float32 and is_matmul:  # Faster than its convolution, although it copies the windows.
+        linear = onednn.linear(weight.mT.flatten(1), bias, gelu)
+        return lambda hidden: linear(windows(hidden, taps, stride).contiguous()).mT
+    return onednn.conv1d(weight, bias, gelu, stride, padding, groups)
 
 
 def _matmuls_beat_sdpa(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -115,16 +134,7 @@ def _matmuls_beat_sdpa(query: Tensor, key: Tensor, value: Tensor) -> bool:
     if not (query.dtype == key.dtype == value.dtype and onednn.has(query.dtype)) or query.shape[1] != key.shape[1]:
         return False
     if query.dtype == torch.bfloat16:
-        return query.shape[2] >= _ROWS_WORTH_A_REORDER and not torch.cpu._is_amx_tile_supported()
+        return query.shape[2] >= _QUERIES_WORTH_A_REORDER and not torch.cpu._is_amx_tile_supported()
     # One head at a time, so it must be large enough to occupy every thread.
     large = query.shape[2] * key.shape[2] >= _SCORES_WORTH_A_THREAD * torch.get_num_threads()
     return large and onednn.beats_blas() and _is_amd() and not torch.is_autocast_enabled("cpu")
-
-
-def _is_gelu(activation: Activation) -> bool:
-    """The exact one, as a function or as transformers' module."""
-    return activation is F.gelu or (type(activation).__name__ == "GELUActivation" and activation.act is F.gelu)  # type: ignore[union-attr]
-
-
-def _rest(activation: Callable[[Tensor], Tensor] | None, output: Tensor) -> Tensor:
-    return output if activation is None or _is_gelu(activation) else activation(output)

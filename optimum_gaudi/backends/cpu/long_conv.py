@@ -9,18 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..base import Activation
 from .frames import as_image, padded_frames
 
 # Time is cut into about so many pieces, which stand in for channels and so fill the vector registers.
 _PIECES = 32
 
 
-def conv1d(hidden: Tensor, layer: Any, activation: Activation) -> Tensor:
+def conv1d(hidden: Tensor, layer: Any) -> Tensor:
     """`[B, C, T]` in and out, both channels-last in memory."""
-    output = _Convolution.apply(padded_frames(hidden, layer), layer.weight.to(hidden.dtype), layer.groups)
-    output = output if layer.bias is None else output + layer.bias.to(hidden.dtype)
-    return (output if activation is None else activation(output)).transpose(1, 2)
+    output = _Convolution.apply(padded_frames(hidden, *layer.padding), layer.weight.to(hidden.dtype), layer.groups)
+    return (output if layer.bias is None else output + layer.bias.to(hidden.dtype)).transpose(1, 2)
 
 
 class _Convolution(torch.autograd.Function):

@@ -1,20 +1,17 @@
 """Linear layers and convolutions without autograd, through oneDNN: with GELU fused in, and weights laid out once.
 
 These are the operators that torch's own compiler emits. In fp32 they are also twice as fast as the default BLAS on
-some processors.
+AMD with AVX-512.
 """
 
 import platform
-from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..layers import is_plain
-from .frames import as_image, is_matmul, padded_frames, windows
-from .weights import as_matrix, cast, is_keeping, kept
+from ..kernels import Kernel
+from .frames import as_image, padded_frames
 
 _OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_convolution_pointwise", "_reorder_convolution_weight")
 # Only hints for the layout; any size runs.
@@ -47,64 +44,24 @@ def is_eager(tensor: Tensor) -> bool:
     )
 
 
-def dtype_for(hidden: Tensor, layers: Sequence[Any], kind: type[nn.Module]) -> torch.dtype | None:
-    """The dtype to compute in, or None unless `layers` are plain ones of `kind`."""
-    if not is_eager(hidden) or hidden.numel() == 0 or not all(is_plain(layer, kind) for layer in layers):
-        return None
-    if torch.is_autocast_enabled("cpu") and hidden.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype("cpu")
-    elif all(each.dtype == hidden.dtype for layer in layers for each in layer.parameters()):
-        dtype = hidden.dtype
-    else:
-        return None
-    return dtype if has(dtype) else None
+def linear(weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
+    packed, after = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), _GELU if gelu else _NOTHING
+    return lambda hidden: torch.ops.mkldnn._linear_pointwise(hidden, packed, bias, *after)
 
 
-def needs_gradient(hidden: Tensor, layers: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and (
-        hidden.requires_grad or any(each.requires_grad for layer in layers for each in layer.parameters())
-    )
-
-
-def linear(hidden: Tensor, layers: Sequence[Any], gelu: bool) -> Sequence[Tensor]:
-    dtype, after = hidden.dtype, _GELU if gelu else _NOTHING
-    if not is_keeping():
-        return [torch.ops.mkldnn._linear_pointwise(hidden, *cast(layer, dtype), *after) for layer in layers]
-
-    def joined() -> tuple[Tensor, Tensor]:
-        weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
-        biases = [layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
-        return torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), _TYPICAL_ROWS), torch.cat(biases).to(dtype)
-
-    output = torch.ops.mkldnn._linear_pointwise(hidden, *kept(layers, dtype, joined), *after)
-    return output.split([layer.out_features for layer in layers], dim=-1)
-
-
-def conv1d(hidden: Tensor, layer: Any, gelu: bool) -> Tensor:
+def conv1d(weight: Tensor, bias: Tensor | None, gelu: bool, stride: int, padding: int, groups: int) -> Kernel:
     """`[B, C, T]` in and out, both channels-last in memory."""
-    if is_matmul(layer) and hidden.dtype == torch.float32:
-        return _conv1d_as_matmul(hidden, layer, gelu)
-    image = as_image(padded_frames(hidden, layer))  # The kernel is half as fast again where it need not pad.
-    geometry = ([0, 0], [1, *layer.stride], [1, *layer.dilation], layer.groups)
+    geometry, after = ([0, 0], [1, stride], [1, 1], groups), _GELU if gelu else _NOTHING
 
-    def laid_out() -> tuple[Tensor, Tensor | None]:
-        weight, bias = cast(layer, hidden.dtype)
-        return torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None], *geometry, list(image.shape)), bias
+    def convolve(hidden: Tensor) -> Tensor:
+        nonlocal weight
+        image = as_image(padded_frames(hidden, padding))  # The kernel is half as fast again where it need not pad.
+        if not weight.is_mkldnn:  # The best layout depends on the input.
+            weight = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None], *geometry, image.shape)
+        return torch.ops.mkldnn._convolution_pointwise(image, weight, bias, *geometry, *after)[:, :, 0]
 
-    weights = kept([layer], hidden.dtype, laid_out)
-    return torch.ops.mkldnn._convolution_pointwise(image, *weights, *geometry, *(_GELU if gelu else _NOTHING))[:, :, 0]
-
-
-def _conv1d_as_matmul(hidden: Tensor, layer: Any, gelu: bool) -> Tensor:
-    """In fp32 this is a quarter faster than its convolution, although it copies the windows."""
-
-    def laid_out() -> tuple[Tensor, Tensor | None]:
-        weight, bias = as_matrix(layer, hidden.dtype)
-        return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias
-
-    weights, rows = kept([layer], hidden.dtype, laid_out), windows(hidden, layer).contiguous()
-    return torch.ops.mkldnn._linear_pointwise(rows, *weights, *(_GELU if gelu else _NOTHING)).mT
+    return convolve
 
 
-def matmul(left: Tensor, right: Tensor, gelu: bool = False) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right.T.contiguous(), None, *(_GELU if gelu else _NOTHING))
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T.contiguous(), None, *_NOTHING)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..base import Activation, Backend
-from ..layers import has_long_filter, is_plain
+from ..base import Backend
+from ..kernels import Kernels
+from ..layers import is_long_conv
+from ..monitor import Monitor
 from ..options import KernelOptions
 from . import long_conv
 from .graphs import InferenceGraphs, TrainingGraphs
@@ -22,31 +24,37 @@ _ATTENTION_KERNELS = {
 }
 
 
-class CudaBackend(Backend):
-    batch_seconds = 320.0
-
-    def has_native_bf16(self) -> bool:
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-
-    def convolve(self, hidden: Tensor, layer: Any, activation: Activation = None) -> Tensor:
-        if torch.jit.is_tracing() or not (is_plain(layer, nn.Conv1d) and has_long_filter(layer)):
-            return super().convolve(hidden, layer, activation)
-        output = long_conv.conv1d(hidden, layer)
-        return output if activation is None else activation(output)
-
+class CudaKernels(Kernels):
     def attention(self, *args: Any, **kwargs: Any) -> Tensor:
         kernels = [] if torch.compiler.is_compiling() else [kernel for kernel, on in _ATTENTION_KERNELS.items() if on()]
         with sdpa_kernel(kernels) if kernels else nullcontext():
             return super().attention(*args, **kwargs)
 
+    def long_conv1d(self, hidden: Tensor, layer: Any) -> Tensor:
+        return long_conv.conv1d(hidden, layer) if is_long_conv(layer) and not torch.jit.is_tracing() else layer(hidden)
+
     def can_capture_ctc(self, options: KernelOptions) -> bool:
         return False  # The kernel takes its lengths from the host.
 
-    def random_state(self) -> Tensor:
-        return torch.cuda.get_rng_state()
 
-    def set_random_state(self, state: Tensor) -> None:
-        torch.cuda.set_rng_state(state)
+class CudaMonitor(Monitor):
+    def describe_memory(self) -> str:
+        return f"{torch.cuda.memory_reserved() / 2**30:.1f} GB reserved"
+
+    def describe_hardware(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def peak_memory(self) -> int:
+        # Not what is allocated: a graph's intermediates count as free between its replays.
+        return torch.cuda.max_memory_reserved()
+
+
+class CudaBackend(Backend):
+    kernels, monitor = CudaKernels(), CudaMonitor()
+    batch_seconds = 320.0
+
+    def has_native_bf16(self) -> bool:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
@@ -59,13 +67,3 @@ class CudaBackend(Backend):
 
     def inference_graphs(self, module: nn.Module, max_graphs: int, free_intermediates: bool) -> Callable[..., Any]:
         return InferenceGraphs(module, max_graphs)
-
-    def describe_memory(self) -> str:
-        return f"{torch.cuda.memory_reserved() / 2**30:.1f} GB reserved"
-
-    def describe_hardware(self) -> str:
-        return torch.cuda.get_device_name()
-
-    def peak_memory(self) -> int:
-        # Not what is allocated: a graph's intermediates count as free between its replays.
-        return torch.cuda.max_memory_reserved()

@@ -1,7 +1,6 @@
 """Finding Intel's PyTorch bridge and its optional parts."""
 
 from importlib import import_module
-from importlib.metadata import distributions
 from importlib.util import find_spec
 from typing import Any
 
@@ -31,7 +30,3 @@ def find_kernel(submodule: str, name: str) -> Any | None:
         return getattr(bridge(f"hpex.{submodule}"), name, None)
     except ImportError:
         return None
-
-
-def bridge_versions() -> dict[str, str]:
-    return {each.name: each.version for each in distributions() if "habana" in each.name.lower()}

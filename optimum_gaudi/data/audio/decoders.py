@@ -149,7 +149,7 @@ class _PyAV:
             except ValueError as error:
                 raise OSError("its format changes midway") from error
             for part in converted:
-                block = part.to_ndarray().reshape(-1, self.channels)
+                block: Any = part.to_ndarray().reshape(-1, self.channels)
                 if position + len(block) > first:
                     yield block[max(first - position, 0) :]
                 position += len(block)

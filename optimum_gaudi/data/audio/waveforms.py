@@ -41,13 +41,6 @@ def load(clip: Clip, sampling_rate: int) -> Waveform:
     return np.concatenate([np.zeros(0, np.float32), *clip.blocks(sampling_rate)])
 
 
-def normalize(waveform: Waveform) -> Waveform:
-    """Zero mean and unit variance over the clip's own samples, with the feature extractor's epsilon."""
-    if waveform.size == 0:
-        return waveform
-    return (waveform - waveform.mean()) / np.sqrt(waveform.var() + np.float32(1e-7))
-
-
 def convert(
     blocks: Iterable[Frames], source_rate: int, target_rate: int, channel: int | None, name: str
 ) -> Iterator[Waveform]:

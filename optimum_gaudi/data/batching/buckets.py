@@ -70,19 +70,18 @@ def plan_buckets(
     *,
     label_lengths: Sequence[int] | None = None,
     replicas: int = 1,
-    widths: Sequence[int] | None = None,
     max_samples: int | None = None,
 ) -> BucketPlan:
     """Split clips of `lengths` samples into at most `max_buckets` shapes.
 
     A shape has `rows` rows, or as many as keep it within `max_samples`, and at least one. Buckets are cut
     between whole batches of the sorted clips, so none has leftovers but the narrowest, where filler rows
-    cost least. `widths` gives the least width for each clip, by default its length.
+    cost least.
     """
     if (rows or max_samples or 0) < 1 or max_buckets < 1:
         raise ValueError(f"A plan needs at least one row and one bucket, not {rows} and {max_buckets}.")
     order = np.argsort(-np.asarray(lengths, dtype=np.int64), kind="stable")
-    sorted_widths = np.asarray(lengths if widths is None else widths, dtype=np.int64)[order]
+    sorted_widths = np.asarray(lengths, dtype=np.int64)[order]
     labels = np.zeros_like(order) if label_lengths is None else np.asarray(label_lengths)
 
     def rows_at(position: int) -> int:

@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from ...models.frontend import Frontend
 from ..audio.decoders import AudioError
-from ..audio.waveforms import Clip, Waveform, load, normalize, sample_count
+from ..audio.waveforms import Clip, Waveform, load, sample_count
 from .buckets import BucketPlan, Shape, plan_buckets
 from .threads import prefetched, side_by_side
 
 FILLER = -1
 """The clip index of a row that only completes a batch."""
 LABEL_PADDING = -100
+_SILENCE = np.zeros(0, np.float32)
 
 
 class Slot(NamedTuple):
@@ -32,8 +35,9 @@ class Slot(NamedTuple):
 
 class Row(NamedTuple):
     slot: Slot
-    waveform: Waveform
-    labels: Sequence[int] | None
+    features: NDArray[Any]
+    samples: int
+    labels: Sequence[int]
     problem: str | None = None
     """Why the clip could not be decoded. The row is then as empty as filler."""
 
@@ -70,8 +74,7 @@ class SpeechDataset(Dataset[Row]):
     """Decodes a clip when its slot is asked for, so no audio is kept or cached."""
 
     clips: Sequence[Clip]
-    sampling_rate: int
-    do_normalize: bool
+    frontend: Frontend
     labels: Sequence[Sequence[int]] | None = None
     max_seconds: float = math.inf
     """Longer utterances are cropped."""
@@ -79,30 +82,37 @@ class SpeechDataset(Dataset[Row]):
     def __len__(self) -> int:
         return len(self.clips)
 
+    @property
+    def sampling_rate(self) -> int:
+        return self.frontend.sampling_rate
+
     @cached_property
     def lengths(self) -> list[int]:
         """Samples per clip, known without decoding."""
         return [sample_count(self._cropped(clip, 0), self.sampling_rate) for clip in self.clips]
 
-    def label_lengths(self) -> list[int] | None:
-        return None if self.labels is None else [max(len(labels), 1) for labels in self.labels]
-
-    def plan(self, rows: int | None, max_buckets: int, replicas: int, max_samples: int | None) -> BucketPlan:
-        labels = self.label_lengths()
-        return plan_buckets(
-            self.lengths, rows, max_buckets, label_lengths=labels, replicas=replicas, max_samples=max_samples
-        )
+    def plan(self, rows: int, seconds: float | None, max_buckets: int, replicas: int = 1) -> BucketPlan:
+        """Batches of at most `rows` clips, if that is not 0, and of at most `seconds` of padded audio."""
+        labels = None if self.labels is None else [max(len(labels), 1) for labels in self.labels]
+        samples = None if seconds is None else max(round(seconds * self.sampling_rate), 1)
+        if not self.frontend.has_fixed_window:
+            return plan_buckets(
+                self.lengths, rows or None, max_buckets, label_lengths=labels, replicas=replicas, max_samples=samples
+            )
+        # All audio fills one window, so the buckets are those of the labels.
+        rows = rows or max((samples or 0) // self.frontend.window, 1)
+        plan = plan_buckets(labels or [0] * len(self), rows, max_buckets, replicas=replicas)
+        buckets = (replace(each, shape=Shape(rows, self.frontend.window, each.shape.samples)) for each in plan.buckets)
+        return BucketPlan(tuple(buckets), sum(self.lengths), replicas)
 
     def __getitem__(self, slot: Slot) -> Row:
-        empty = Row(slot, np.zeros(0, np.float32), None if self.labels is None else [])
         if slot.clip == FILLER:
-            return empty
+            return self._row(slot, _SILENCE)
         try:
             waveform = load(self._cropped(self.clips[slot.clip], slot.crop), self.sampling_rate)
         except AudioError as error:
-            return empty._replace(problem=str(error))
-        labels = None if self.labels is None else self.labels[slot.clip]
-        return Row(slot, normalize(waveform) if self.do_normalize else waveform, labels)
+            return self._row(slot, _SILENCE)._replace(problem=str(error))
+        return self._row(slot, waveform, [] if self.labels is None else self.labels[slot.clip])
 
     def __getitems__(self, slots: Sequence[Slot]) -> list[Row]:
         return side_by_side(self.__getitem__, slots)
@@ -110,28 +120,27 @@ class SpeechDataset(Dataset[Row]):
     def collate(self, rows: Sequence[Row]) -> dict[str, Any]:
         """Model inputs padded to the rows' shape, under "clips" each row's index, and any "problems" by index."""
         shape = rows[0].slot.shape
-        values = np.zeros((shape.rows, shape.samples), np.float32)
-        mask = np.zeros((shape.rows, shape.samples), bool)
-        labels = np.full((shape.rows, shape.label_length), LABEL_PADDING, np.int64)
-        for index, row in enumerate(rows):
-            values[index, : len(row.waveform)] = row.waveform
-            mask[index, : len(row.waveform)] = True
-            if row.labels is not None:
-                labels[index, : len(row.labels)] = row.labels
-        batch = {"input_values": values, "attention_mask": mask, "clips": np.array([row.slot.clip for row in rows])}
-        if rows[0].labels is not None:
-            batch["labels"] = labels
+        batch: dict[str, Any] = self.frontend.collate([row.features for row in rows], shape.samples)
+        batch["clips"] = torch.tensor([row.slot.clip for row in rows])
+        if self.labels is not None:
+            labels = np.full((shape.rows, shape.label_length), LABEL_PADDING, np.int64)
+            for padded, row in zip(labels, rows, strict=True):
+                padded[: len(row.labels)] = row.labels
+            batch["labels"] = torch.from_numpy(labels)
         problems = {row.slot.clip: row.problem for row in rows if row.problem}
-        tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in batch.items()}
-        return tensors | ({"problems": problems} if problems else {})
+        return batch | ({"problems": problems} if problems else {})
+
+    def filler_batch(self, shape: Shape, waveforms: Sequence[Waveform] = ()) -> dict[str, Tensor]:
+        """A batch of `shape` with none of the clips in it. `waveforms` take its first rows."""
+        waveforms = [*waveforms, *[_SILENCE] * (shape.rows - len(waveforms))]
+        return self.collate([self._row(Slot(FILLER, shape), waveform) for waveform in waveforms])
+
+    def _row(self, slot: Slot, waveform: Waveform, labels: Sequence[int] = ()) -> Row:
+        return Row(slot, self.frontend.features(waveform), len(waveform), labels)
 
     def _cropped(self, clip: Any, position: float) -> Clip:
         spare = clip.duration - self.max_seconds
         return clip.segment(position * spare, self.max_seconds) if spare > 0 else clip
-
-    def filler_batch(self, shape: Shape) -> dict[str, Tensor]:
-        """A batch of `shape` with no clip in it."""
-        return self.collate([self[Slot(FILLER, shape)]] * shape.rows)
 
 
 class BucketLoader(DataLoader[Row]):

@@ -112,18 +112,18 @@ def place_of(clip: Utterance) -> object:
     return clip.audio, clip.offset, clip.channel
 
 
-def listen(clips: Sequence[Utterance], sampling_rate: int, threads: int) -> tuple[list[Finding], dict[int, bytes]]:
+def decode_all(clips: Sequence[Utterance], rate: int, threads: int) -> tuple[list[Finding], dict[int, bytes]]:
     """Decodes every clip. Returns what is wrong, and by each sound clip's `id()` a digest of its samples."""
 
     def inspect(clip: Utterance) -> Finding | bytes:
         digest, samples, low, high = hashlib.sha256(), 0, np.inf, -np.inf
         try:
-            for block in filter(len, clip.blocks(sampling_rate)):
+            for block in filter(len, clip.blocks(rate)):
                 digest.update(block.tobytes())
                 samples, low, high = samples + len(block), min(low, block.min()), max(high, block.max())
         except AudioError as error:
             return Finding(clip, "not finite" if "NaN" in str(error) else "unreadable", str(error))
-        if (seconds := samples / sampling_rate) < clip.duration - TOLERANCE_SECONDS:
+        if (seconds := samples / rate) < clip.duration - TOLERANCE_SECONDS:
             return Finding(
                 clip, "truncated", f"It ends after {seconds:.2f} s of the {clip.duration:.2f} s in its header."
             )

@@ -69,7 +69,7 @@ def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str, li
                 )
     if not candidates:
         return len(lines), ",", []
-    return max(candidates, key=lambda each: (each[0], -each[1] * (not each[0]), len(each[3]), -each[1]))[1:]
+    return max(candidates, key=lambda each: (each[0], 0 if each[0] else -each[1], len(each[3]), -each[1]))[1:]
 
 
 def _csv_rows(path: Path, lines: Iterator[str], above: int, delimiter: str) -> Rows:

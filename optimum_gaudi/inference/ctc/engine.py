@@ -8,17 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends import select_backend
 from ...backends.memory import explained_if_out_of_memory
-from ...data.audio.waveforms import Clip, normalize, sample_count
+from ...data.audio.waveforms import Clip, sample_count
 from ...data.batching.buckets import Shape, plan_buckets, round_up_to_ladder
-from ...data.batching.loading import FILLER, Row, Slot, SpeechDataset
 from ...data.batching.threads import prefetched
 from ...errors import UsageError
-from ...execution.runner import Execution, StaticRunner
+from ...execution.runner import Runner
 from ...execution.warm_up import warm_up
-from ...log import logger
-from ..engine import Engine
+from ...models.frontend import Frontend
+from ..engine import DecodingOptions, Engine
 from ..transcript import Transcript
 from .decoding import GreedyDecoder
 from .windows import Frames, Window, slide, stitch
@@ -32,32 +30,24 @@ _STATIC_BUCKETS = 8
 
 class CTCEngine(Engine):
     def __init__(
-        self,
-        model: Any,
-        feature_extractor: Any,
-        tokenizer: Any,
-        batch_size: int | None,
-        execution: Execution,
-        window_seconds: float | None,
+        self, runner: Runner, frontend: Frontend, tokenizer: Any, batch_size: int | None, options: DecodingOptions
     ) -> None:
-        rate = feature_extractor.sampling_rate
-        super().__init__(select_backend(model.device.type), execution, rate, batch_size)
+        window_seconds, rate = options.window_seconds, frontend.sampling_rate
+        if options.task is not None or options.language not in (None, getattr(tokenizer, "target_lang", None)):
+            raise UsageError("A CTC model takes no task, and its language is that of its adapter. Name neither.")
         if window_seconds is not None and not 1 <= window_seconds <= 600:
             raise UsageError(f"The window is {window_seconds} s. Choose from 1 to 600 seconds.")
-        self._model, self._normalizes, self._stride = model, feature_extractor.do_normalize, model.samples_per_frame()
+        super().__init__(runner, frontend, batch_size)
+        self._model, self._stride = runner.model, frontend.samples_per_frame
         self._window = round((window_seconds or WINDOW_SECONDS) * rate)
         self._hop = int(self._window * (1 - _OVERLAP_SHARE)) // self._stride * self._stride
         self.longest_row = self._window if window_seconds else ONE_PASS_SECONDS * rate
         self._decode = GreedyDecoder(tokenizer, self._stride / rate)
-
-        self._runner = StaticRunner(model, execution)
         self._shapes: list[Shape] = []
-        self._kept: dict[Any, Any] = {}
         self._warm_shapes: set[Shape] = set()
-        logger.info(self._runner.describe(with_loss=False))
 
     def _prepare(self, lengths: Sequence[int]) -> None:
-        self._model.eval()
+        self._model = self.runner.prepare()
         if not self.is_static:
             return
         # Rows and widths come from fixed ladders, so that later calls meet the same shapes again.
@@ -66,7 +56,7 @@ class CTCEngine(Engine):
         rows = self._rows_for(0, len(short) + windows)
         shapes = set(plan_buckets(short, rows, _STATIC_BUCKETS - bool(windows)).shapes)
         shapes |= {Shape(rows, round_up_to_ladder(self._window, self.sampling_rate))} if windows else set()
-        warm_up(self._runner, shapes - self._warm_shapes, self._dataset([]).filler_batch, self._predict, training=False)
+        warm_up(self.runner, shapes - self._warm_shapes, self._filler_batch, self._predict, training=False)
         self._shapes = sorted(shapes)
         self._warm_shapes |= shapes
 
@@ -74,9 +64,6 @@ class CTCEngine(Engine):
         if self.is_static:
             return next(shape for shape in self._shapes if shape.samples >= longest)
         return Shape(self._rows_for(longest, clips), longest)
-
-    def _dataset(self, clips: Sequence[Clip]) -> SpeechDataset:
-        return SpeechDataset(clips, self.sampling_rate, self._normalizes)
 
     def _transcribe_batch(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Transcript | None]:
         rows = zip(self._frames(batch, lengths), lengths, strict=True)
@@ -89,11 +76,9 @@ class CTCEngine(Engine):
         def batches() -> Iterator[tuple[Shape, list[Window], dict[str, Any]]]:
             while some := list(islice(windows, self._shape_for(self._window, expected).rows)):
                 shape = self._shape_for(self._window, len(some))
-                waves = [normalize(window.samples) if self._normalizes else window.samples for window in some]
-                waves += [waves[0][:0]] * (shape.rows - len(some))
-                yield shape, some, self._dataset([]).collate([Row(Slot(FILLER, shape), wave, None) for wave in waves])
+                yield shape, some, self._filler_batch(shape, [window.samples for window in some])
 
-        def heard() -> Iterator[tuple[int, Frames]]:
+        def window_frames() -> Iterator[tuple[int, Frames]]:
             nonlocal end
             for shape, some, batch in prefetched(batches()):
                 lengths = [len(window.samples) for window in some]
@@ -103,7 +88,7 @@ class CTCEngine(Engine):
                     [window.start // self._stride for window in some], self._frames(batch, lengths), strict=True
                 )
 
-        frames = stitch(heard(), self._model.config.pad_token_id)
+        frames = stitch(window_frames(), self._model.config.pad_token_id)
         return self._decode(frames, end / self.sampling_rate)
 
     def _frames(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Frames]:
@@ -112,16 +97,16 @@ class CTCEngine(Engine):
         # Copies: a small tensor that is kept would pin the allocator's large blocks around it.
         return [
             Frames(ids[row, :count].numpy().astype("int32"), probabilities[row, :count].numpy().copy())
-            for row, count in enumerate(self._model.count_frames(lengths))
+            for row, count in enumerate(self.frontend.count_frames(lengths))
         ]
 
     @torch.no_grad()
     def _predict(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The likeliest token of each frame `[B, T]` and its probability, on the host."""
-        with explained_if_out_of_memory("Lower --batch_size or --window_seconds."), self.backend.keeping(self._kept):
-            names = ["input_values", "attention_mask"]
+        with explained_if_out_of_memory("Lower --batch_size or --window_seconds."):
+            names = [self.frontend.input_name, "attention_mask"]
             if not self.is_static and batch["attention_mask"].all():
                 names.pop()
             inputs = {name: batch[name].to(self._model.device) for name in names}
-            logits = self._runner(**inputs).logits
+            logits = self.runner.forward(self._model, inputs).logits
             return logits.argmax(-1).cpu(), logits.float().softmax(-1).amax(-1).cpu()

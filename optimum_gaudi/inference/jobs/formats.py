@@ -46,7 +46,7 @@ def render(format: str, clip: Utterance, name: str | None, transcript: Transcrip
     if format == "txt":
         text = " ".join(transcript.text.splitlines())
         return f"{text}\n" if name is None else f"{name}\t{text}\n"
-    blocks, shift = ["WEBVTT\n"] * (format == "vtt"), clip.offset or 0
+    blocks, shift = ["WEBVTT\n"] if format == "vtt" else [], clip.offset or 0
     for number, cue in enumerate(cues(transcript), 1):
         times = f"{_clock(shift + cue.start)} --> {_clock(shift + cue.end)}"
         text = "\n".join(cue.lines)

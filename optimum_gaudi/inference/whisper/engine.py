@@ -6,68 +6,51 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ...backends import select_backend
 from ...backends.memory import explained_if_out_of_memory
 from ...data.audio.waveforms import Clip
 from ...data.batching.buckets import Shape
-from ...data.batching.features import MelDataset
-from ...data.batching.loading import FILLER, Row, Slot
-from ...execution.runner import Execution, StaticRunner
-from ...log import logger
-from ...models.whisper.greedy import GreedyDecoder
+from ...errors import UsageError
+from ...execution.decoding import GreedyDecoder
+from ...execution.runner import Runner
+from ...models.frontend import Frontend
 from ...models.whisper.prompts import prompt_for
-from ..engine import STATIC_ROWS, Engine
+from ..engine import STATIC_ROWS, DecodingOptions, Engine
 from ..transcript import Segment, Transcript, join_words
 
 
 class WhisperEngine(Engine):
     def __init__(
-        self,
-        model: Any,
-        feature_extractor: Any,
-        tokenizer: Any,
-        batch_size: int | None,
-        execution: Execution,
-        language: str | None,
-        task: str | None,
-        timestamps: bool,
+        self, runner: Runner, frontend: Frontend, tokenizer: Any, batch_size: int | None, options: DecodingOptions
     ) -> None:
+        if options.window_seconds is not None:
+            raise UsageError("Whisper's window is fixed. Name no window_seconds.")
+        self._model, self._tokenizer, self._options = runner.model, tokenizer, options
+        self._prompt(options.timestamps)  # Refuses an unknown language now.
         # Each decoder step reads all its weights once for the whole batch, so even a CPU gains from rows.
-        super().__init__(
-            select_backend(model.device.type), execution, feature_extractor.sampling_rate, batch_size or STATIC_ROWS
-        )
-        self._model, self._extractor, self._tokenizer = model, feature_extractor, tokenizer
-        self._language, self._task, self._timestamps = language, task, timestamps
-        self._greedy = GreedyDecoder(model)  # Not the model's own, whose graphs would outlive this engine.
-        self._greedy.graphs = execution.replays_inference
-        self.longest_row = feature_extractor.n_samples
-        self._tick = self.longest_row // model.config.max_source_positions
-        self._prompt(timestamps)  # Refuses an unknown language now.
+        super().__init__(runner, frontend, batch_size or STATIC_ROWS)
+        self._greedy, self.longest_row = GreedyDecoder(runner), frontend.window
+        self._tick = self.longest_row // self._model.config.max_source_positions
         self._rows, self._warm_rows = 1, set[int]()
-        logger.info(StaticRunner(model, execution).describe(with_loss=False))
 
     def _prepare(self, lengths: Sequence[int]) -> None:
-        self._model.eval()
         self._rows = self._rows_for(0, max(sum(length <= self.longest_row for length in lengths), 1))
         if self.is_static:
             self._rows = min((rows for rows in self._warm_rows if rows >= self._rows), default=self._rows)
-            for _ in range(2 * (self._rows not in self._warm_rows)):
-                filler = self._dataset([]).filler_batch(Shape(self._rows, self.longest_row))
+            for _ in range(0 if self._rows in self._warm_rows else 2):
+                filler = self._filler_batch(Shape(self._rows, self.longest_row))
                 self._decode(filler, [0] * self._rows, self._prompt(False), False)
             self._warm_rows.add(self._rows)
 
     def _shape_for(self, longest: int, clips: int) -> Shape:
         return Shape(self._rows if self.is_static else min(self._rows, clips), self.longest_row)
 
-    def _dataset(self, clips: Sequence[Clip]) -> MelDataset:
-        return MelDataset(clips, self.sampling_rate, False, extractor=self._extractor)
-
     def _transcribe_batch(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Transcript | None]:
-        prompts, texts = self._decode(batch, lengths, self._prompt(self._timestamps), self._timestamps)
+        timestamps = self._options.timestamps
+        prompts, texts = self._decode(batch, lengths, self._prompt(timestamps), timestamps)
         transcripts: list[Transcript | None] = []
         for prompt, tokens, length in zip(prompts, texts, lengths, strict=True):
-            segments, heard = self._segments(tokens, 0, length)
-            transcripts.append(self._transcript(segments, length, prompt) if heard == length else None)
+            segments, covered = self._segments(tokens, 0, length)
+            transcripts.append(self._transcript(segments, length, prompt) if covered == length else None)
         return transcripts
 
     def _transcribe_long(self, clip: Clip) -> Transcript:
@@ -79,22 +62,21 @@ class WhisperEngine(Engine):
                 held = np.concatenate([held, block])
             if len(held) < self._tick:
                 return self._transcript(segments, start + len(held), prompt)
-            waves = [held[: self.longest_row], *[held[:0]] * (shape.rows - 1)]
-            lengths = [len(wave) for wave in waves]
+            lengths = [min(len(held), self.longest_row), *[0] * (shape.rows - 1)]
             self.usage.count(shape, lengths)
-            batch = self._dataset([]).collate([Row(Slot(FILLER, shape), wave, None) for wave in waves])
+            batch = self._filler_batch(shape, [held[: self.longest_row]])
             (prompt, *_), (tokens, *_) = self._decode(batch, lengths, prompt, True)
-            found, heard = self._segments(tokens, start, lengths[0])
-            segments, held, start = segments + found, held[heard:], start + heard
+            found, covered = self._segments(tokens, start, lengths[0])
+            segments, held, start = segments + found, held[covered:], start + covered
 
     def _prompt(self, timestamps: bool) -> list[int]:
-        return prompt_for(self._model.generation_config, self._language, self._task, timestamps)
+        return prompt_for(self._model.generation_config, self._options.language, self._options.task, timestamps)
 
     def _decode(self, batch: Mapping[str, Tensor], lengths: list[int], prompt: list[int], timestamps: bool) -> Any:
         limit = self._model.config.max_target_positions
         with explained_if_out_of_memory("Lower --batch_size."):
             filler = [length == 0 for length in lengths]
-            return self._greedy(batch["input_features"], [prompt] * len(lengths), limit, timestamps, filler)
+            return self._greedy(batch[self.frontend.input_name], [prompt] * len(lengths), limit, timestamps, filler)
 
     def _segments(self, tokens: list[int], start: int, length: int) -> tuple[list[Segment], int]:
         """The segments of a window of `length` samples, and how many of those they account for.
@@ -116,9 +98,9 @@ class WhisperEngine(Engine):
                 opened, text = None, []
             else:
                 opened = time
-        heard = length
+        covered = length
         if spans and opened is not None and 0 < spans[-1][1] < length - self.sampling_rate // 5:
-            heard = spans[-1][1]
+            covered = spans[-1][1]
         elif text:
             spans.append((spans[-1][1] if spans else opened or 0, length, text))
         segments = (
@@ -129,7 +111,7 @@ class WhisperEngine(Engine):
             )
             for first, last, ids in spans
         )
-        return [segment for segment in segments if segment.text], heard
+        return [segment for segment in segments if segment.text], covered
 
     def _transcript(self, segments: list[Segment], samples: int, prompt: list[int]) -> Transcript:
         languages = getattr(self._model.generation_config, "lang_to_id", None) or {}

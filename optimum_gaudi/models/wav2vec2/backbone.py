@@ -1,7 +1,6 @@
 """The model without a head, and what all its heads share."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_outputs import Wav2Vec2BaseModelOutput
 
+from ...compat import keep_input_grad_hook
 from ...ops.lengths import lengths_to_mask
-from ..port import PortedModel, StaticHead
-from .geometry import adapter_strides, encoder_lengths, min_samples, output_lengths, sample_lengths
-from .masking import spec_augment
+from ..masking import sample_mask
+from ..port import FrameHead, PortedModel
+from .geometry import encoder_lengths, min_samples, sample_lengths
 
 
 class _WaveformModel(PortedModel):
@@ -25,8 +25,7 @@ class _WaveformModel(PortedModel):
     def enable_input_require_grads(self) -> None:
         """What peft asks for under gradient checkpointing: frozen layers must still pass gradients on."""
         projection = self.base_model.feature_projection.projection
-        self._require_grads_hook = projection.register_forward_hook(lambda _, __, output: output.requires_grad_())
-        self._require_grads_hooks = [self._require_grads_hook]
+        keep_input_grad_hook(self, projection.register_forward_hook(lambda _, __, output: output.requires_grad_()))
 
 
 class Backbone(_WaveformModel):
@@ -56,7 +55,7 @@ class Backbone(_WaveformModel):
 
         convolved = self.feature_extractor(input_values, samples if self.exact_padding else None)
         hidden, extract_features = self._project(convolved.transpose(1, 2))
-        hidden = spec_augment(self, hidden, frames, mask_time_indices)
+        hidden = self._spec_augment(hidden, frames, mask_time_indices)
         frame_mask = None if frames is None else lengths_to_mask(frames, hidden.shape[1])
         encoded = self.encoder(hidden, frame_mask, output_attentions, bool(output_hidden_states))
 
@@ -71,6 +70,22 @@ class Backbone(_WaveformModel):
         )
         return self._as_requested(output, return_dict)
 
+    def _spec_augment(self, hidden: Tensor, lengths: Tensor | None, time_mask: Tensor | None) -> Tensor:
+        """Mask spans in `[B, T, C]`. A given `time_mask` replaces the sampled one, and also applies in evaluation."""
+        config, (_, frames, channels) = self.config, hidden.shape
+        if not getattr(config, "apply_spec_augment", True):
+            return hidden
+        if time_mask is None and self.training and config.mask_time_prob > 0:
+            time_mask = sample_mask(config, "time", hidden, frames, lengths, self.exact_padding)
+        if time_mask is not None:
+            if not hasattr(self, "masked_spec_embed"):
+                raise ValueError("This model was built without a mask embedding. Load it with mask_time_prob > 0.")
+            time_mask = torch.as_tensor(time_mask, device=hidden.device).bool()
+            hidden = torch.where(time_mask[:, :, None], self.masked_spec_embed.to(hidden.dtype), hidden)
+        if self.training and config.mask_feature_prob > 0:
+            hidden = torch.where(sample_mask(config, "feature", hidden, channels, None, True)[:, None], 0.0, hidden)
+        return hidden
+
     def _project(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """The transformer's input, and the normalised features behind it."""
         return self.feature_projection(features)
@@ -79,7 +94,7 @@ class Backbone(_WaveformModel):
         return Wav2Vec2BaseModelOutput(extract_features=extract_features, **fields)
 
 
-class Head(_WaveformModel, StaticHead):
+class Head(_WaveformModel, FrameHead):
     input_names: tuple[str, ...] = (
         "input_values",
         "attention_mask",
@@ -89,25 +104,12 @@ class Head(_WaveformModel, StaticHead):
         "output_hidden_states",
     )
 
-    def count_frames(self, samples: Sequence[int]) -> list[int]:
-        """Real frames of output for clips of these lengths, computed on the host."""
-        return output_lengths(self.config, torch.tensor(samples, dtype=torch.int64, device="cpu")).tolist()
-
-    def samples_per_frame(self) -> int:
-        return math.prod([*self.config.conv_stride, *adapter_strides(self.config)])
-
     def has_idle_parameters(self) -> bool:
         masks_time = getattr(self.config, "apply_spec_augment", True) and self.config.mask_time_prob > 0
         # A weighted sum may end before the stable encoder's final norm.
         weighted = hasattr(self, "layer_weights") and self.base_model.encoder.norm_comes_last
         return weighted or (hasattr(self.base_model, "masked_spec_embed") and not masks_time)
 
-    def _frame_lengths(self, input_values: Tensor, attention_mask: Tensor | None) -> Tensor | None:
-        samples = sample_lengths(self.config, input_values, attention_mask)
-        return None if samples is None else output_lengths(self.config, samples)
-
-    def _frames_in(self, inputs: Mapping[str, Any]) -> Tensor:
-        """Real frames per row of a batch that is on the host."""
-        values = inputs["input_values"]
-        frames = self._frame_lengths(values, inputs.get("attention_mask"))
-        return torch.tensor(self.count_frames([values.shape[1]]) * len(values)) if frames is None else frames.cpu()
+    def frame_lengths(self, values: Tensor, attention_mask: Tensor | None) -> Tensor | None:
+        samples = sample_lengths(self.config, values, attention_mask)
+        return None if samples is None else self.frontend.frames(samples)

@@ -43,7 +43,7 @@ class Classifier(Head):
                 weights = at_least_float32(self.layer_weights).softmax(-1)
                 hidden = sum(weights[layer] * state for layer, state in enumerate(encoded.hidden_states))
         output = self.output_class(
-            **self._classify(hidden, self._frame_lengths(input_values, attention_mask), labels),
+            **self._classify(hidden, self.frame_lengths(input_values, attention_mask), labels),
             hidden_states=encoded.hidden_states if wanted or LAYER_SUMS_REVEAL_HIDDEN_STATES else None,
             attentions=encoded.attentions,
         )
@@ -51,7 +51,7 @@ class Classifier(Head):
 
     def count_loss_terms(self, inputs: Mapping[str, Any]) -> int | None:
         labelled = inputs["labels"].flatten().cpu() >= 0 if "labels" in inputs else True
-        return int(((self._frames_in(inputs) >= self.fewest_frames()) & labelled).sum())
+        return int(((self.frames_in(inputs) >= self.fewest_frames()) & labelled).sum())
 
     def fewest_frames(self) -> int:
         """That a clip needs to be classified."""
@@ -74,6 +74,8 @@ class Classifier(Head):
 
 
 class ForSequenceClassification(Classifier):
+    task = "classification"
+    head_layers = ("projector", "classifier")
     output_class = SequenceClassifierOutput
 
     def _classify(self, hidden: Tensor, frames: Tensor | None, labels: Tensor | None) -> dict[str, Tensor | None]:
@@ -90,7 +92,7 @@ class ForAudioFrameClassification(Classifier):
     labels_per = "frame"
 
     def count_loss_terms(self, inputs: Mapping[str, Any]) -> int | None:
-        return int(self._frames_in(inputs if self.exact_padding else {"input_values": inputs["input_values"]}).sum())
+        return int(self.frames_in(inputs if self.exact_padding else {"input_values": inputs["input_values"]}).sum())
 
     def check_batch(self, inputs: Mapping[str, Any]) -> None:
         """Any values will do: the largest of a frame is its class."""

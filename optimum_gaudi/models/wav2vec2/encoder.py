@@ -13,11 +13,13 @@ from ..port import Ported
 
 
 class PositionalConvEmbedding(Ported):
+    heavy_layers = (("conv", "activation"),)
+
     def forward(self, hidden_states: Tensor, lengths: Tensor | None = None) -> Tensor:
         """One convolution, so the zeros that its input has past each clip's end suffice."""
-        convolved = backend_of(hidden_states).convolve(hidden_states.transpose(1, 2), self.conv, self.activation)
+        convolved = backend_of(hidden_states).kernels.long_conv1d(hidden_states.transpose(1, 2), self.conv)
         # Cut last, or the gradient comes back in the other layout.
-        return convolved.transpose(1, 2)[:, : hidden_states.shape[1]]
+        return self.activation(convolved).transpose(1, 2)[:, : hidden_states.shape[1]]
 
 
 class Encoder(Ported):

@@ -4,6 +4,7 @@ from types import ModuleType
 
 from ..port import Port, Ported, build_port
 from . import backbone, classification, ctc, encoder, features, layers, xvector
+from .geometry import WaveformFrontend
 
 # By the name of the stock class, without the model's prefix.
 _PARTS: dict[str, type[Ported]] = {
@@ -36,4 +37,4 @@ def family_port(stock: ModuleType, prefix: str, home: str, **differences: type[P
     for name, part in (_PARTS | differences).items():
         if stock_class := getattr(stock, prefix + name, None) or getattr(stock, name, None):
             found[stock_class] = part
-    return build_port(found, home)
+    return build_port(found, WaveformFrontend, home)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ...backends import backend_of
+from ...backends.layers import is_hooked
+from ...compat import is_trainable
 from ...errors import UsageError
 from ...ops.lengths import lengths_to_mask, receptive_field
 from ...ops.norm import normalized_conv_factors
@@ -16,7 +18,7 @@ class Conv1d(nn.Conv1d):
     """An unpadded convolution in the layout that the device prefers."""
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return backend_of(input).conv1d(input, weight, bias, self.stride[0])
+        return backend_of(input).kernels.conv1d(input, weight, bias, self.stride[0])
 
 
 class GroupNormConvLayer(Ported):
@@ -25,7 +27,7 @@ class GroupNormConvLayer(Ported):
         return self.finish(*self.factors(hidden_states, lengths))
 
     def finish(self, windows: Tensor, filters: Tensor) -> Tensor:
-        return backend_of(windows).bmm(windows, filters, self.activation).transpose(1, 2)
+        return self.activation(torch.bmm(windows, filters)).transpose(1, 2)
 
     def factors(self, hidden_states: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         conv, norm = self.conv, self.layer_norm
@@ -42,14 +44,17 @@ class GroupNormConvLayer(Ported):
 
 
 class NoLayerNormConvLayer(Ported):
+    heavy_layers = (("conv", "activation"),)
+
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return backend_of(hidden_states).convolve(hidden_states, self.conv, self.activation)
+        return self.activation(self.conv(hidden_states))
 
 
 class LayerNormConvLayer(Ported):
+    heavy_layers = (("conv", None),)
+
     def forward(self, hidden_states: Tensor) -> Tensor:
-        convolved = backend_of(hidden_states).convolve(hidden_states, self.conv)
-        return self.activation(self.layer_norm(convolved.transpose(1, 2))).transpose(1, 2)
+        return self.activation(self.layer_norm(self.conv(hidden_states).transpose(1, 2))).transpose(1, 2)
 
 
 class FeatureEncoder(Ported):
@@ -69,8 +74,7 @@ class FeatureEncoder(Ported):
 
         first, *rest = self.conv_layers
         if frames := self._frames_per_piece(hidden):
-            with backend_of(hidden).keeping({}):
-                return self._in_pieces(hidden, lengths, frames)
+            return self._in_pieces(hidden, lengths, frames)
         if isinstance(first, GroupNormConvLayer):
             hidden = first(hidden, lengths)
         else:
@@ -85,12 +89,9 @@ class FeatureEncoder(Ported):
             return None
         if not all(isinstance(layer.conv, nn.Conv1d) for layer in self.conv_layers):
             return None
-        frames = backend_of(hidden).frames_per_pass(self.conv_layers[0].conv.weight.dtype)
-        if frames is None:
-            return None
-        watched = any(module._forward_hooks or module._forward_pre_hooks for module in self.conv_layers.modules())
+        frames = backend_of(hidden).kernels.frames_per_pass(self.conv_layers[0].conv.weight.dtype)
         learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (hidden, *self.parameters()))
-        return None if watched or learns else frames
+        return None if learns or any(map(is_hooked, self.conv_layers.modules())) else frames
 
     def _in_pieces(self, hidden: Tensor, lengths: Tensor | None, frames: int) -> Tensor:
         """The same result. After the norm's statistics, each frame depends on its own 400 samples alone."""
@@ -116,4 +117,4 @@ class FeatureEncoder(Ported):
 
     def _feeds_a_checkpoint(self) -> bool:
         checkpointed = self.training and self.conv_layers[0].gradient_checkpointing
-        return checkpointed and self._requires_grad and not torch.compiler.is_compiling()
+        return checkpointed and is_trainable(self) and not torch.compiler.is_compiling()

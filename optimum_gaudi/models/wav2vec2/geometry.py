@@ -1,11 +1,26 @@
 """From audio samples to frames."""
 
+import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...ops.lengths import conv_output_lengths, mask_to_lengths, receptive_field
+from ...ops.lengths import conv_output_lengths, full_lengths, mask_to_lengths, receptive_field
+from ..frontend import Frontend
+
+
+class WaveformFrontend(Frontend):
+    @property
+    def samples_per_frame(self) -> int:
+        return math.prod([*self.config.conv_stride, *self._adapter_strides()])
+
+    def frames(self, positions: Tensor) -> Tensor:
+        strides = self._adapter_strides()
+        return conv_output_lengths(encoder_lengths(self.config, positions), [1] * len(strides), strides)
+
+    def _adapter_strides(self) -> list[int]:
+        config = self.config
+        return [config.adapter_stride] * config.num_adapter_layers if getattr(config, "add_adapter", False) else []
 
 
 def min_samples(config: Any) -> int:
@@ -26,20 +41,10 @@ def sample_lengths(config: Any, input_values: Tensor, attention_mask: Tensor | N
         return mask_to_lengths(attention_mask)
     rows, samples = input_values.shape
     if samples < min_samples(config):
-        return torch.full((rows,), samples, dtype=torch.int32, device=input_values.device)
+        return full_lengths(rows, samples, input_values.device)
     return None
 
 
 def encoder_lengths(config: Any, samples: Tensor) -> Tensor:
     """Frames per row that the feature encoder makes from `samples`."""
     return conv_output_lengths(samples, config.conv_kernel, config.conv_stride)
-
-
-def output_lengths(config: Any, samples: Tensor) -> Tensor:
-    """Frames per row that the model returns, after the convolutional adapter if it has one."""
-    strides = adapter_strides(config)
-    return conv_output_lengths(encoder_lengths(config, samples), [1] * len(strides), strides)
-
-
-def adapter_strides(config: Any) -> list[int]:
-    return [config.adapter_stride] * config.num_adapter_layers if getattr(config, "add_adapter", False) else []

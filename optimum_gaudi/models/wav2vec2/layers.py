@@ -5,15 +5,14 @@ Each also hands a position bias on to the next, which only WavLM uses.
 
 from torch import Tensor
 
-from ...backends import backend_of
-from ..attention import attend
+from ..attention import MultiHead, attend
 from ..port import Ported
 
 Result = tuple[Tensor, Tensor | None, Tensor | None]
 """Hidden states, attention weights and the position bias."""
 
 
-class Attention(Ported):
+class Attention(MultiHead):
     def forward(
         self,
         hidden_states: Tensor,
@@ -22,20 +21,17 @@ class Attention(Ported):
         position_bias: Tensor | None = None,
     ) -> Result:
         """Self-attention over `[B, T, C]` with a boolean key mask `[B, 1, 1, T]`, or an additive one."""
-        linear = backend_of(hidden_states).linear
-        query, key, value = map(self._split_heads, linear(hidden_states, [self.q_proj, self.k_proj, self.v_proj]))
+        query, key, value = (self._split_heads(each(hidden_states)) for each in (self.q_proj, self.k_proj, self.v_proj))
         context, weights = attend(self, query, key, value, attention_mask, self.scaling, output_attentions)
-        return linear(context, [self.out_proj])[0], weights, position_bias
-
-    def _split_heads(self, hidden: Tensor) -> Tensor:
-        return hidden.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+        return self.out_proj(context), weights, position_bias
 
 
 class FeedForward(Ported):
+    heavy_layers = (("intermediate_dense", "intermediate_act_fn"), ("output_dense", None))
+
     def forward(self, hidden_states: Tensor) -> Tensor:
-        linear = backend_of(hidden_states).linear
-        (inner,) = linear(hidden_states, [self.intermediate_dense], self.intermediate_act_fn)
-        return self.output_dropout(linear(self.intermediate_dropout(inner), [self.output_dense])[0])
+        inner = self.intermediate_act_fn(self.intermediate_dense(hidden_states))
+        return self.output_dropout(self.output_dense(self.intermediate_dropout(inner)))
 
 
 class EncoderLayer(Ported):

@@ -12,12 +12,12 @@ from ...backends import backend_of
 from ...errors import UsageError
 from ...ops.classes import is_class
 from ...ops.contrastive import contrastive_loss, perplexity, sample_negatives_in_rows
-from ...ops.lengths import lengths_to_mask
+from ...ops.lengths import full_lengths, lengths_to_mask
 from ...ops.precision import at_least_float32, full_precision
+from ..masking import sample_mask
 from ..port import Ported
 from .backbone import Head
 from .geometry import encoder_lengths, sample_lengths
-from .masking import sample_time_mask
 
 
 @dataclass
@@ -53,7 +53,7 @@ class GumbelVectorQuantizer(Ported):
         with full_precision(logits.device):
             scores = at_least_float32(logits)
             if self.training:
-                noisy = (scores + backend_of(scores).gumbel_noise(scores)) / self._temperature
+                noisy = (scores + backend_of(scores).kernels.gumbel_noise(scores)) / self._temperature
                 codes, soft = noisy.argmax(-1), noisy.softmax(-1)
                 choice = is_class(codes, self.num_vars).to(soft.dtype) + (soft - soft.detach())
             else:
@@ -77,6 +77,7 @@ class GumbelVectorQuantizer(Ported):
 
 
 class ForPreTraining(Head):
+    task = "pretraining"
     output_class = PreTrainingOutput
     input_names = (
         "input_values",
@@ -158,22 +159,17 @@ class ForPreTraining(Head):
             if ((within < 0) | (within >= mask.shape[1])).any():
                 raise UsageError("A negative belongs to another clip. Draw each clip's negatives from its own frames.")
 
-    def _masks(
-        self, input_values: Tensor, attention_mask: Tensor | None, given: Tensor | None, draws: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    def _masks(self, values: Tensor, mask: Tensor | None, given: Tensor | None, draws: bool) -> tuple[Tensor, Any]:
         """The real frames and the masked ones, both `[B, T]`."""
-        samples, (rows, width) = sample_lengths(self.config, input_values, attention_mask), input_values.shape
+        samples, (rows, width) = sample_lengths(self.config, values, mask), values.shape
         for kernel, stride in zip(self.config.conv_kernel, self.config.conv_stride, strict=True):
             width = max((width - kernel) // stride + 1, 1)
-        if samples is None:
-            lengths = torch.full((rows,), width, dtype=torch.int32, device=input_values.device)
-        else:
-            lengths = encoder_lengths(self.config, samples)
+        lengths = full_lengths(rows, width, values.device) if samples is None else encoder_lengths(self.config, samples)
         real = lengths_to_mask(lengths, width)
         if given is not None:
             given = torch.as_tensor(given, device=real.device).bool()
             return real, given & real if self.exact_padding else given
-        return real, sample_time_mask(self, lengths, width) if draws else None
+        return real, sample_mask(self.config, "time", real, width, lengths, self.exact_padding) if draws else None
 
 
 def _within_rows(indices: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -1,25 +1,23 @@
 """Whisper, with masks that come from the cache's positions and a greedy decoder of one fixed shape."""
 
-from dataclasses import replace
-
 from transformers.models.whisper import modeling_whisper as stock
 
 from ..port import build_port
 from . import layers, model, stacks
+from .frontend import MelWindowFrontend
 
-PORT = replace(
-    build_port(
-        {
-            stock.WhisperForConditionalGeneration: model.ForConditionalGeneration,
-            stock.WhisperModel: model.Model,
-            stock.WhisperEncoder: stacks.Encoder,
-            stock.WhisperDecoder: stacks.Decoder,
-            stock.WhisperEncoderLayer: layers.EncoderLayer,
-            stock.WhisperDecoderLayer: layers.DecoderLayer,
-            stock.WhisperAttention: layers.Attention,
-        },
-        __name__,
-    ),
+PORT = build_port(
+    {
+        stock.WhisperForConditionalGeneration: model.ForConditionalGeneration,
+        stock.WhisperModel: model.Model,
+        stock.WhisperEncoder: stacks.Encoder,
+        stock.WhisperDecoder: stacks.Decoder,
+        stock.WhisperEncoderLayer: layers.EncoderLayer,
+        stock.WhisperDecoderLayer: layers.DecoderLayer,
+        stock.WhisperAttention: layers.Attention,
+    },
+    MelWindowFrontend,
+    __name__,
     # optimum-habana's Whisper works only with its own `generate`, which it puts in place for every model.
     is_taken=lambda: not stock.WhisperModel.__module__.startswith("transformers."),
 )

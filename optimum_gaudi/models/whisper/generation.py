@@ -3,19 +3,19 @@
 import logging
 from collections.abc import Mapping
 from functools import cache
-from types import SimpleNamespace
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig
 
 from ...backends import backend_of
+from ...compat import generation_defaults, whisper_max_length
 from ...errors import UsageError
 from ...log import logger
 from ..port import PortedModel
-from .greedy import GreedyDecoder
+from .greedy import GreedyState
 from .prompts import prompt_for
 
 # What the greedy decoder honours, or what has no bearing on the result.
@@ -33,11 +33,19 @@ _NEUTRAL |= dict.fromkeys(["top_p", "typical_p", "repetition_penalty", "encoder_
 
 
 class StaticGeneration(PortedModel):
+    decoding_state = GreedyState
+    decoding_loop = "optimum_gaudi.execution.decoding:GreedyDecoder"
+    """The hook for what drives that state. By name, so that a model which was only unpickled finds it too."""
+
     @property
-    def greedy(self) -> GreedyDecoder:
-        if vars(self).get("_greedy") is None or vars(self)["_greedy"].model is not self:
-            vars(self)["_greedy"] = GreedyDecoder(self)
+    def greedy(self) -> Any:
+        if vars(self).get("_greedy") is None or not vars(self)["_greedy"].serves(self):
+            vars(self)["_greedy"] = resolve_name(self.decoding_loop).default_for(self)
         return vars(self)["_greedy"]
+
+    @greedy.setter
+    def greedy(self, decoder: Any) -> None:
+        vars(self)["_greedy"] = decoder
 
     def generate(self, input_features: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """As stock. Greedy decoding of one window without timestamps is static; anything else says that it is not."""
@@ -58,10 +66,8 @@ class StaticGeneration(PortedModel):
             raise UsageError(
                 f"Whisper writes {self.config.max_target_positions - begin} tokens at most. Lower max_new_tokens."
             )
-        # Releases differ in whether the prompt counts towards max_length, so stock is asked.
-        lengths = SimpleNamespace(max_length=kwargs.get("max_length") or config.max_length, max_new_tokens=None)
-        self._set_max_new_tokens_and_length(self.config, torch.tensor(prompts), lengths)
-        limit = begin + new_tokens if new_tokens else lengths.max_length
+        max_length = whisper_max_length(self, torch.tensor(prompts), kwargs.get("max_length") or config.max_length)
+        limit = begin + new_tokens if new_tokens else max_length
         _, texts = self.greedy(input_features, prompts, limit, False, [False] * rows)
         # Joined on the host, where a new shape costs nothing.
         tensors = [torch.tensor(text, dtype=torch.int64) for text in texts]
@@ -75,7 +81,7 @@ class StaticGeneration(PortedModel):
             return "training mode"
         if not config.max_length or not isinstance(config.eos_token_id, int) or config.pad_token_id is None:
             return "a generation config that lacks max_length, a pad token or a single end token"
-        defaults = vars(GenerationConfig()) | getattr(config, "_get_default_generation_params", dict)()
+        defaults = generation_defaults(config)
         settings = {
             name: value for name, value in vars(config).items() if name[0] != "_" and value != defaults.get(name)
         }

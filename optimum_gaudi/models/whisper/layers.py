@@ -6,17 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...backends import backend_of
-from ..attention import attend
+from ..attention import MultiHead, attend
 from ..port import Ported
 from .cache import Memory, Pair
 
 
-def _linear(hidden: Tensor, layer: Any, activation: Any = None) -> Tensor:
-    return backend_of(hidden).linear(hidden, [layer], activation)[0]
-
-
-class Attention(Ported):
+class Attention(MultiHead):
     def forward(
         self,
         hidden_states: Tensor,
@@ -32,26 +27,23 @@ class Attention(Ported):
             pair = memory.cross(self.layer_idx, lambda: self.keys_and_values(key_value_states))
         else:
             pair = memory.extend(self.layer_idx, self.keys_and_values(hidden_states))
-        query = self._split_heads(_linear(hidden_states, self.q_proj))
+        query = self._split_heads(self.q_proj(hidden_states))
         context, weights = attend(self, query, *pair, attention_mask, self.scaling, output_attentions)
-        return _linear(context, self.out_proj), weights
+        return self.out_proj(context), weights
 
     def keys_and_values(self, states: Tensor | None) -> Pair:
-        assert states is not None
-        keys, values = backend_of(states).linear(states, [self.k_proj, self.v_proj])
-        return self._split_heads(keys), self._split_heads(values)
-
-    def _split_heads(self, hidden: Tensor) -> Tensor:
-        return hidden.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+        return self._split_heads(self.k_proj(states)), self._split_heads(self.v_proj(states))
 
 
 class _Layer(Ported):
+    heavy_layers = (("fc1", "activation_fn"), ("fc2", None))
+
     def _add(self, hidden: Tensor, update: Tensor) -> Tensor:
         return hidden + F.dropout(update, self.dropout, self.training)
 
     def _feed_forward(self, hidden: Tensor) -> Tensor:
-        inner = _linear(self.final_layer_norm(hidden), self.fc1, self.activation_fn)
-        return self._add(hidden, _linear(F.dropout(inner, self.activation_dropout, self.training), self.fc2))
+        inner = self.activation_fn(self.fc1(self.final_layer_norm(hidden)))
+        return self._add(hidden, self.fc2(F.dropout(inner, self.activation_dropout, self.training)))
 
 
 class EncoderLayer(_Layer):
@@ -70,14 +62,14 @@ class DecoderLayer(_Layer):
         attention_mask: Tensor,
         encoder_hidden_states: Tensor | None,
         memory: Memory,
-        hears: bool,
+        cross_attends: bool,
         output_attentions: bool = False,
     ) -> tuple[Any, ...]:
-        """With `hears` it attends to the encoder, whose keys `memory` may already hold."""
+        """`memory` may already hold the encoder's keys, and then its states are not needed."""
         normed, cross_weights = self.self_attn_layer_norm(hidden_states), None
         context, weights = self.self_attn(normed, attention_mask, None, memory, False, output_attentions)
         hidden = self._add(hidden_states, context)
-        if hears:
+        if cross_attends:
             normed = self.encoder_attn_layer_norm(hidden)
             context, cross_weights = self.encoder_attn(
                 normed, None, encoder_hidden_states, memory, True, output_attentions

@@ -14,7 +14,7 @@ from ...compat import CACHE_FIELD
 from ...errors import UsageError
 from ...ops.classes import cross_entropy
 from ...ops.lengths import mask_to_lengths
-from ...ops.spans import sample_span_mask
+from ..masking import sample_mask
 from ..port import PortedModel, StaticHead
 from .generation import StaticGeneration
 
@@ -60,28 +60,19 @@ class Model(PortedModel):
 
     def _spec_augment(self, features: Tensor, attention_mask: Tensor | None) -> Tensor:
         """Zero spans of frames and of mel bins in `[B, bins, T]`. Unlike stock, the caller's tensor stays as it is."""
-        config, (rows, bins, frames) = self.config, features.shape
-        if not (self.training and config.apply_spec_augment):
-            return features
-
-        def spans(lengths: Any, size: int, *settings: Any) -> Tensor:
-            if lengths is None:
-                lengths = torch.full((rows,), size, dtype=torch.int32, device=features.device)
-            return sample_span_mask(lengths, size, *settings, fit_each_row=False)
-
-        if config.mask_time_prob > 0:
+        config, (_, bins, frames) = self.config, features.shape
+        if self.training and config.apply_spec_augment and config.mask_time_prob > 0:
             real = None if attention_mask is None else mask_to_lengths(attention_mask).clamp(max=frames)
-            mask = spans(real, frames, config.mask_time_prob, config.mask_time_length, config.mask_time_min_masks)
-            features = torch.where(mask[:, None], 0.0, features)
-        if config.mask_feature_prob > 0:
-            mask = spans(
-                None, bins, config.mask_feature_prob, config.mask_feature_length, config.mask_feature_min_masks
-            )
+            features = torch.where(sample_mask(config, "time", features, frames, real, False)[:, None], 0.0, features)
+        if self.training and config.apply_spec_augment and config.mask_feature_prob > 0:
+            mask = sample_mask(config, "feature", features, bins, None, False)
             features = torch.where(mask[:, :, None], 0.0, features)
         return features
 
 
 class ForConditionalGeneration(StaticGeneration, StaticHead):
+    task = "seq2seq"
+    heavy_layers = (("proj_out", None),)
     output_class = Seq2SeqLMOutput
     labels_per = "token"
     fixed_inputs = MappingProxyType({"use_cache": False})
@@ -145,9 +136,6 @@ class ForConditionalGeneration(StaticGeneration, StaticHead):
 
     def count_loss_terms(self, inputs: Mapping[str, Any]) -> int | None:
         return int((inputs["labels"] != -100).sum()) if "labels" in inputs else None
-
-    def has_idle_parameters(self) -> bool:
-        return False
 
     def check_batch(self, inputs: Mapping[str, Any]) -> None:
         if isinstance(labels := inputs.get("labels"), Tensor):

@@ -95,16 +95,13 @@ class Decoder(_Stack):
             memory = cache
         else:
             memory = StockMemory(cache, hidden.shape[1], cache_position, hidden.device)
-            if (
-                position_ids is None
-                and isinstance(memory.past, int)
-                and memory.past + hidden.shape[1] > self.max_target_positions
-            ):
+            beyond = isinstance(memory.past, int) and memory.past + hidden.shape[1] > self.max_target_positions
+            if position_ids is None and beyond:
                 raise UsageError(f"The decoder takes {self.max_target_positions} tokens at most. Shorten the text.")
         positions = memory.positions[None] if position_ids is None else position_ids
         hidden = hidden + F.embedding(positions, self.embed_positions.weight)
-        hears = encoder_hidden_states is not None or memory is cache
-        arguments = (causal_mask(memory, attention_mask), encoder_hidden_states, memory, hears)
+        cross_attends = encoder_hidden_states is not None or memory is cache
+        arguments = (causal_mask(memory, attention_mask), encoder_hidden_states, memory, cross_attends)
         hidden, states, weights, cross_weights = self._run_layers(hidden, arguments, options)
         output = BaseModelOutputWithPastAndCrossAttentions(
             last_hidden_state=hidden,

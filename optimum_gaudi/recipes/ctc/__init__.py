@@ -1,6 +1,98 @@
 """CTC fine-tuning."""
 
-from .arguments import ARGUMENTS, TRAINING_DEFAULTS
-from .finetune import train
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
 
-__all__ = ["ARGUMENTS", "TRAINING_DEFAULTS", "train"]
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ...checkpoints import Checkpoint
+from ...compat import adapter_weights
+from ...data.audio.waveforms import sample_count
+from ...data.batching.loading import SpeechDataset
+from ...data.corpora.screening import Finding
+from ...data.text.vocabulary import LabelEncoder, clean
+from ...data.utterance import Utterance
+from ...errors import UsageError
+from ...log import logger
+from ...models.frontend import Frontend
+from ...training.arguments import GaudiTrainingArguments
+from ..clips import Clips, limit_durations
+from ..recipe import Labels, Recipe, score_transcripts
+from .arguments import DataArguments, ModelArguments
+from .model import load_model
+
+# Trained models give the blank half to four fifths of their frames.
+_SUSPICIOUS_BLANK_SHARE = 0.99
+
+
+class _Hypothesis(NamedTuple):
+    text: str
+    frames: int
+    blanks: int
+
+
+class CTCRecipe(Recipe):
+    arguments = (ModelArguments, DataArguments, GaudiTrainingArguments)
+    defaults = MappingProxyType({"logging_steps": 25, "metric_for_best_model": "wer"})
+    metric_names = ("wer", "cer", "blank_share")
+    pipeline = "automatic-speech-recognition"
+
+    def build(self, clips: Clips) -> None:
+        if self.model_args.target_language and self.args.is_sharded:
+            raise UsageError(
+                "--target_language cannot be used with FSDP or DeepSpeed. Use DDP: there is little to shard."
+            )
+        limit_durations(clips, self.data_args, Frontend())
+        texts = [clip.text or "" for clip in clips.train]
+        self.model, self._encoder = load_model(self.checkpoint, texts, self.model_args, self.data_args)
+        self.frontend = self.checkpoint.frontend(self.model.config)
+        self.processor = self.frontend.processor(self._encoder.tokenizer)
+
+    def label(self, clips: Sequence[Utterance]) -> Labels:
+        return [self._encoder.encode(clip.text or "") for clip in clips]
+
+    @staticmethod
+    def draft_labels(checkpoint: Checkpoint, texts: Sequence[str]) -> Labels:
+        """As long as those of `label`, and made without the weights."""
+        if checkpoint.has_vocabulary():
+            return list(map(LabelEncoder(checkpoint.tokenizer()).encode, texts))
+        return [list(map(ord, clean(text, "").lower())) for text in texts]  # A built one has a token per character.
+
+    @staticmethod
+    def misfits(clips: Sequence[Utterance], labels: Labels, frontend: Frontend) -> Iterator[Finding]:
+        """Each token takes a frame, and two equal neighbours a blank between them."""
+        # A header's length may be one sample more than the decoder returns.
+        counts = frontend.count_frames([sample_count(clip, frontend.sampling_rate) - 1 for clip in clips])
+        for clip, ids, frames in zip(clips, labels, counts, strict=True):
+            if frames <= 2 * len(ids) and frames < (needed := max(len(ids) + sum(map(operator.eq, ids, ids[1:])), 1)):
+                detail = f"It has {frames} frames, and its text needs {needed}."
+                yield Finding(clip, "too short for their transcript", detail)
+
+    def read(self, outputs: Tensor, batch: Mapping[str, Tensor]) -> list[_Hypothesis]:
+        frames, blank = self.model.frames_in(batch).tolist(), self.model.config.pad_token_id
+        rows = [ids[:count] for ids, count in zip(outputs.argmax(-1).tolist(), frames, strict=True)]
+        return [_Hypothesis(self._encoder.tokenizer.decode(ids), len(ids), ids.count(blank)) for ids in rows]
+
+    def score(self, dataset: SpeechDataset, results: list[_Hypothesis]) -> dict[str, float]:
+        scores = score_transcripts(dataset, [each.text for each in results], self._encoder.ignored)
+        blank_share = sum(each.blanks for each in results) / max(sum(each.frames for each in results), 1)
+        if blank_share >= _SUSPICIOUS_BLANK_SHARE and self.args.process_index == 0:
+            logger.warning(
+                "The model predicts the blank for %.1f%% of frames, so it writes next to nothing. A new CTC head "
+                "does that for its first several hundred steps. If it lasts, lower --learning_rate, add "
+                "--warmup_steps or --head_only_steps, and check that the transcripts belong to the audio.",
+                100 * blank_share,
+            )
+        return scores | {"blank_share": blank_share}
+
+    def save_extras(self) -> None:
+        """The file that `load_adapter` reads."""
+        if language := self.model_args.target_language:
+            weights = {name: each.detach().cpu() for name, each in adapter_weights(self.model).items()}
+            save_file(weights, self.output / f"adapter.{language}.safetensors", {"format": "pt"})
+
+
+RECIPE = CTCRecipe

@@ -4,24 +4,14 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...errors import UsageError
-from ...training.arguments import GaudiTrainingArguments
+from ...errors import UsageError, check_at_least, check_probabilities
 from ...training.setup.fields import option, switch
 from ..arguments import TranscribedCorpusArguments
 from ..lora import LoraArguments
 
-TRAINING_DEFAULTS: dict[str, Any] = {"logging_steps": 25, "metric_for_best_model": "wer"}
-
-_PROBABILITIES = (
-    "attention_dropout",
-    "activation_dropout",
-    "feat_proj_dropout",
-    "hidden_dropout",
-    "final_dropout",
-    "layerdrop",
-    "mask_time_prob",
-    "mask_feature_prob",
-)
+_DROPOUTS = [f"{place}_dropout" for place in ("attention", "activation", "feat_proj", "hidden", "final")]
+_PROBABILITIES = (*_DROPOUTS, "layerdrop", "mask_time_prob", "mask_feature_prob")
+_OTHER_CONFIG_FLAGS = ("ctc_loss_reduction", "ctc_zero_infinity", "add_adapter", "adapter_attn_dim")
 _SPAN_LENGTHS = ("mask_time_length", "mask_feature_length")
 
 
@@ -54,24 +44,13 @@ class ModelArguments(LoraArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in _PROBABILITIES:
-            if not 0 <= getattr(self, name) <= 1:
-                raise UsageError(f"--{name} is {getattr(self, name)}. Give a probability from 0 to 1.")
+        check_probabilities(self, *_PROBABILITIES)
+        check_at_least(1, self, *_SPAN_LENGTHS)
         if self.target_language is not None and (self.lora_rank or not re.fullmatch(r"[\w-]+", self.target_language)):
             raise UsageError("--target_language takes a code such as tur, and no --lora_rank. Correct or drop one.")
-        for name in _SPAN_LENGTHS:
-            if getattr(self, name) < 1:
-                raise UsageError(f"--{name} is {getattr(self, name)}. Set it to 1 or more.")
 
     def config_overrides(self) -> dict[str, Any]:
-        names = (
-            *_PROBABILITIES,
-            *_SPAN_LENGTHS,
-            "ctc_loss_reduction",
-            "ctc_zero_infinity",
-            "add_adapter",
-            "adapter_attn_dim",
-        )
+        names = (*_PROBABILITIES, *_SPAN_LENGTHS, *_OTHER_CONFIG_FLAGS)
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
@@ -96,6 +75,3 @@ class DataArguments(TranscribedCorpusArguments):
     @property
     def ignored_characters(self) -> str:
         return "".join(self.chars_to_ignore or ()).replace(" ", "")
-
-
-ARGUMENTS = (ModelArguments, DataArguments, GaudiTrainingArguments)

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-from transformers import AutoModelForCTC
-
-from ...checkpoints import Checkpoint, languages_of
+from ...checkpoints import Checkpoint, languages_of, warn_of_new_weights
+from ...compat import adapter_weights
 from ...data.text.vocabulary import LabelEncoder, build_tokenizer, check_ctc_head, list_characters
-from ...errors import UsageError, some_of
+from ...errors import UsageError
 from ...log import logger
 from .arguments import DataArguments, ModelArguments
 
@@ -22,41 +19,33 @@ def load_model(
     checkpoint: Checkpoint, texts: Sequence[str], arguments: ModelArguments, data: DataArguments
 ) -> tuple[Any, LabelEncoder]:
     """The model to train on `texts` (none for evaluation only), and the encoder of its labels."""
-    config = checkpoint.config()
+    config = checkpoint.config("ctc")
+    head = checkpoint.port(config).head("ctc")
     language, had_adapters = arguments.target_language, getattr(config, "adapter_attn_dim", None)
-    if arguments.add_adapter and not hasattr(config, "add_adapter"):
-        raise UsageError(f"A {config.model_type} model has no convolutional adapter. Drop --add_adapter.")
-    if language and not (config.model_type == "wav2vec2" and config.do_stable_layer_norm):
-        raise UsageError("Attention adapters need a stable-layer-norm wav2vec2, such as MMS or XLS-R. Choose one.")
+    head.configure(config, arguments.config_overrides())
+    if language:
+        head.check_attention_adapters(config)
     if language and not (had_adapters or arguments.adapter_attn_dim):
         raise UsageError(f"{checkpoint.name} has no attention adapters. Add some with --adapter_attn_dim 16.")
     encoder, new_head = _choose_vocabulary(checkpoint, config, texts, arguments, data)
     tokenizer = encoder.tokenizer
-    config.update(arguments.config_overrides())
     if new_head:
         config.vocab_size = len(tokenizer)
     if new_head or language:
         config.update({name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")})
 
-    model, missing = checkpoint.model(AutoModelForCTC, config, new_head="lm_head" if new_head else None)
-    if missing:
-        logger.warning("Not in the checkpoint, so newly initialised: %s.", some_of(missing))
+    model, missing = checkpoint.model("ctc", config, new_head=new_head)
+    warn_of_new_weights(missing)
     if language and not new_head:
         checkpoint.load_adapter(model, language)
     check_ctc_head(model.config, tokenizer, checkpoint.name)
     if language:
         model.requires_grad_(False)
-        for parameter in model._get_adapters().values():
+        for parameter in adapter_weights(model).values():
             parameter.requires_grad_()
     elif arguments.freeze_feature_encoder:
         model.freeze_feature_encoder()
     return model, encoder
-
-
-def save_adapter(model: Any, language: str, folder: Path) -> None:
-    """The file that `load_adapter` reads: the attention adapters and the CTC head."""
-    weights = {name: parameter.detach().cpu() for name, parameter in model._get_adapters().items()}
-    save_file(weights, folder / f"adapter.{language}.safetensors", {"format": "pt"})
 
 
 def _choose_vocabulary(
@@ -65,7 +54,7 @@ def _choose_vocabulary(
     """The label encoder, and whether it needs a new CTC head."""
     ignored = data.ignored_characters
     # Pretrained-only checkpoints often carry a vocab.json, but no head that was trained for it.
-    has_head = any(name.endswith("ForCTC") for name in config.architectures or ["ForCTC"])
+    has_head = not config.architectures or checkpoint.port(config).has_head(config, "ctc")
     own = checkpoint.tokenizer() if has_head and checkpoint.has_vocabulary() else None
     language, source = arguments.target_language, arguments.tokenizer_name_or_path
     if language:

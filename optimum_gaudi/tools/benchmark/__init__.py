@@ -1,6 +1,6 @@
 """This package beside its peers, on this machine."""
 
-from .race import benchmark
-from .setting import Setting
+from .rounds import benchmark
+from .workload import BenchmarkOptions
 
-__all__ = ["Setting", "benchmark"]
+__all__ = ["BenchmarkOptions", "benchmark"]

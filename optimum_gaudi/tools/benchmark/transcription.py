@@ -17,36 +17,31 @@ from transformers import AutoModelForCTC, AutoProcessor
 
 from ...data.audio.waveforms import load
 from ...inference.transcriber import Transcriber
-from .setting import PADDED_SECONDS, RATE, Contender, Course
+from .workload import PADDED, PADDED_SECONDS, RATE, Contender, Workload
 
 _STOCK_BATCHES, _STOCK_BATCHES_ON_A_GPU = (1, 8), (8, 32)
 
 
-class _Ours:
-    def __init__(self, course: Course, dtype: str, cuda_graphs: bool = False) -> None:
-        self._clips = course.clips
+class _Ours(Contender):
+    def __init__(self, workload: Workload, dtype: str, cuda_graphs: bool = False) -> None:
+        options, self._clips = workload.options, workload.clips
         self._engine = Transcriber.from_pretrained(
-            course.setting.model, device=course.setting.device, dtype=dtype, cuda_graphs=cuda_graphs
+            options.model, device=options.device, dtype=dtype, cuda_graphs=cuda_graphs
         )._engine
-
-    def warm_up(self) -> str:
-        self.run()
-        return ""
 
     def run(self) -> list[str]:
         return [getattr(result, "text", "") for result in self._engine.transcribe(self._clips)]
 
 
-class _Peer:
+class _Peer(Contender):
     """transformers' processor around some runtime, on clips sorted by length."""
 
-    def __init__(self, course: Course) -> None:
-        self._clips, self._processor = course.clips, AutoProcessor.from_pretrained(course.setting.model)
+    def __init__(self, workload: Workload) -> None:
+        self._clips, self._processor = workload.clips, AutoProcessor.from_pretrained(workload.options.model)
         self.rows, self.padding = 1, dict[str, Any](padding=True)
 
     def warm_up(self) -> str:
-        self.run()
-        return "one clip at a time"
+        return super().warm_up() or "one clip at a time"
 
     def run(self) -> list[str]:
         order, texts = np.argsort([clip.duration for clip in self._clips]), dict[int, str]()
@@ -62,11 +57,10 @@ class _Peer:
 
 
 class _Stock(_Peer):
-    def __init__(self, course: Course, dtype: str) -> None:
-        super().__init__(course)
-        self._model = AutoModelForCTC.from_pretrained(course.setting.model).to(
-            course.setting.device, getattr(torch, dtype)
-        )
+    def __init__(self, workload: Workload, dtype: str) -> None:
+        super().__init__(workload)
+        options = workload.options
+        self._model = AutoModelForCTC.from_pretrained(options.model).to(options.device, getattr(torch, dtype))
 
     def warm_up(self) -> str:
         seconds, sizes = {}, _STOCK_BATCHES_ON_A_GPU if self._model.device.type == "cuda" else _STOCK_BATCHES
@@ -86,12 +80,9 @@ class _Stock(_Peer):
 
 
 class _StockPadded(_Stock):
-    def __init__(self, course: Course, dtype: str) -> None:
-        super().__init__(course, dtype)
-        self.rows, self.padding = (
-            course.setting.batch_size,
-            {"padding": "max_length", "max_length": PADDED_SECONDS * RATE},
-        )
+    def __init__(self, workload: Workload, dtype: str) -> None:
+        super().__init__(workload, dtype)
+        self.rows, self.padding = workload.options.batch_size, PADDED
 
     def warm_up(self) -> str:
         self._predict({"input_values": np.zeros((self.rows, PADDED_SECONDS * RATE), np.float32)})
@@ -99,26 +90,26 @@ class _StockPadded(_Stock):
 
 
 class _OnnxRuntime(_Peer):
-    def __init__(self, course: Course) -> None:
-        super().__init__(course)
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         runtime = import_module("onnxruntime")
         runtime.disable_telemetry_events()
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        self._session = runtime.InferenceSession(str(onnx_file(course)), options, providers=["CPUExecutionProvider"])
+        self._session = runtime.InferenceSession(str(onnx_file(workload)), options, providers=["CPUExecutionProvider"])
 
     def _predict(self, inputs: dict[str, Any]) -> Any:
         return self._session.run(None, {"input_values": inputs["input_values"]})[0].argmax(-1)
 
 
 class _OpenVino(_Peer):
-    def __init__(self, course: Course) -> None:
-        super().__init__(course)
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # Or the import reports home.
         options = {"INFERENCE_PRECISION_HINT": "bf16", "PERFORMANCE_HINT": "LATENCY"}
         options["INFERENCE_NUM_THREADS"] = str(torch.get_num_threads())
-        self._model = import_module("openvino").Core().compile_model(str(onnx_file(course)), "CPU", options)
+        self._model = import_module("openvino").Core().compile_model(str(onnx_file(workload)), "CPU", options)
 
     def warm_up(self) -> str:
         return f"{super().warm_up()}, in {self._model.get_property('INFERENCE_PRECISION_HINT').get_type_name()}"
@@ -127,20 +118,20 @@ class _OpenVino(_Peer):
         return self._model(inputs["input_values"])[0].argmax(-1)
 
 
-def onnx_file(course: Course) -> Path:
-    return course.scratch / "model.onnx"
+def onnx_file(workload: Workload) -> Path:
+    return workload.scratch / "model.onnx"
 
 
-def export_onnx(course: Course) -> None:
-    model = AutoModelForCTC.from_pretrained(course.setting.model)
+def export_onnx(workload: Workload) -> None:
+    model = AutoModelForCTC.from_pretrained(workload.options.model)
     names = {"input_names": ["input_values"], "output_names": ["logits"], "opset_version": 17}
     axes = {"input_values": {1: "samples"}, "logits": {1: "frames"}}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.onnx.export(model, (torch.zeros(1, RATE),), onnx_file(course), dynamic_axes=axes, dynamo=False, **names)  # type: ignore[arg-type]
+        torch.onnx.export(model, (torch.zeros(1, RATE),), onnx_file(workload), dynamic_axes=axes, dynamo=False, **names)  # type: ignore[arg-type]
 
 
-CONTENDERS: dict[str, Callable[[Course], Contender]] = {
+CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
     "optimum_gaudi bf16": partial(_Ours, dtype="bfloat16"),
     "optimum_gaudi bf16, CUDA graphs": partial(_Ours, dtype="bfloat16", cuda_graphs=True),
     "optimum_gaudi fp32": partial(_Ours, dtype="float32"),

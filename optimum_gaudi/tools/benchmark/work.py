@@ -6,18 +6,12 @@ from typing import Any
 import torch
 
 from ...backends import Backend
+from ...models.registry import port_for
 
 
 def forward_flops(config: Any, samples: int) -> tuple[int, int]:
     """Of the matmuls and convolutions on one row: in the feature encoder, and after it."""
-    frames, channels, convolutions = samples, 1, 0
-    for width, kernel, stride in zip(config.conv_dim, config.conv_kernel, config.conv_stride, strict=True):
-        frames = max((frames - kernel) // stride + 1, 0)
-        convolutions, channels = convolutions + frames * channels * kernel * width, width
-    size, taps = config.hidden_size, config.num_conv_pos_embeddings * getattr(config, "conv_pos_kernel_size", 1)
-    layer = 4 * size * size + 2 * size * config.intermediate_size + 2 * frames * size
-    per_frame = size * (channels + taps * size // config.num_conv_pos_embedding_groups + config.vocab_size)
-    return 2 * convolutions, 2 * frames * (per_frame + config.num_hidden_layers * layer)
+    return port_for(config, config.name_or_path, "ctc").head("ctc").count_flops(config, samples)
 
 
 def training_flops(config: Any, samples: int) -> int:
@@ -32,10 +26,11 @@ def matmul_peak(backend: Backend, dtype: torch.dtype) -> float:
     size //= 8 if dtype == torch.bfloat16 and not backend.has_native_bf16() else 1  # Emulation can take minutes.
     layer = torch.nn.Linear(size, size, device=backend.device, dtype=dtype)
     rows, best = torch.randn(size, size, device=backend.device, dtype=dtype), float("inf")
-    with torch.no_grad(), backend.keeping({}):
+    with torch.no_grad():
+        kernel = backend.kernels.for_inference(layer, False, dtype) or layer
         for _ in range(6):
             started = time.perf_counter()
-            result = backend.linear(rows, [layer])
+            result = kernel(rows)
             backend.synchronize()  # While `result` lives, or a lazy device would not compute it.
             best = min(best, time.perf_counter() - started)
             del result

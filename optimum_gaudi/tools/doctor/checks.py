@@ -15,7 +15,8 @@ from transformers import Wav2Vec2Config, Wav2Vec2ForCTC, WhisperConfig, WhisperF
 from ...adapter import adapt_model
 from ...backends import Backend, KernelOptions
 from ...errors import first_line
-from ...execution.runner import Execution, StaticRunner
+from ...execution.plan import ExecutionPlan
+from ...execution.runner import Runner
 from ...ops import ctc_loss
 
 
@@ -68,7 +69,7 @@ def _attention(backend: Backend, dtype: torch.dtype, tolerance: float) -> str:
     for options in (KernelOptions(), KernelOptions(recompute=True)):
 
         def attend(q: Tensor, k: Tensor, v: Tensor, options: KernelOptions = options) -> Tensor:
-            return backend.attention(q, k, v, mask.to(q.device), 0.0, None, False, options)
+            return backend.kernels.attention(q, k, v, mask.to(q.device), 0.0, None, False, options)
 
         actual += _with_gradients(attend, inputs, backend.device, dtype)
     return _agree(actual, expected * 2, tolerance)
@@ -88,7 +89,7 @@ def _ctc(backend: Backend) -> str:
 
 
 def _adamw(backend: Backend) -> str:
-    if (fused := backend.fused_adamw()) is None:
+    if (fused := backend.kernels.fused_adamw) is None:
         raise _NotApplicable("this device has none")
     start, gradients, changes = torch.randn(64, 64), torch.randn(3, 64, 64), []
     for optimizer_class, device in ((fused, backend.device), (torch.optim.AdamW, "cpu")):
@@ -103,7 +104,7 @@ def _adamw(backend: Backend) -> str:
 
 
 def _clip_norm(backend: Backend) -> str:
-    if (fused := backend.fused_clip_norm()) is None:
+    if (fused := backend.kernels.fused_clip_norm) is None:
         raise _NotApplicable("this device has none")
     gradients = torch.randn(2, 64, 64)
     weights = [torch.nn.Parameter(torch.zeros(64, 64, device=backend.device)) for _ in gradients]
@@ -115,14 +116,7 @@ def _clip_norm(backend: Backend) -> str:
 
 
 def _small_model(**options: float) -> Any:
-    still = (
-        "hidden_dropout",
-        "activation_dropout",
-        "attention_dropout",
-        "final_dropout",
-        "layerdrop",
-        "mask_time_prob",
-    )
+    still = [name for name in Wav2Vec2Config().to_dict() if name.endswith(("dropout", "layerdrop", "_prob"))]
     sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 256}
     config = Wav2Vec2Config(conv_dim=[32] * 7, **sizes, **dict.fromkeys(still, 0.0) | options)
     return Wav2Vec2ForCTC(config).train()
@@ -134,7 +128,7 @@ def _batch(lengths: Sequence[int], backend: Backend) -> dict[str, Tensor]:
     return {name: tensor.to(backend.device) for name, tensor in batch.items()}
 
 
-def _step(runner: StaticRunner, batch: dict[str, Tensor]) -> Any:
+def _step(runner: Runner, batch: dict[str, Tensor]) -> Any:
     output = runner(**batch)
     output.loss.backward()
     runner.backend.mark_step()
@@ -144,7 +138,7 @@ def _step(runner: StaticRunner, batch: dict[str, Tensor]) -> Any:
 def _replayed_step_is_exact(backend: Backend) -> str:
     stock = _small_model()
     ours = adapt_model(copy.deepcopy(stock)).to(backend.device)
-    runner, actual, expected = StaticRunner(ours, Execution.best_for(backend)), [], []
+    runner, actual, expected = Runner(ours, ExecutionPlan.best_for(backend)), [], []
     for lengths in ([16_000, 16_000], [5000, 11_000], [9000, 4000]):
         batch = _batch(lengths, backend)
         actual.append(_step(runner, batch).loss)
@@ -160,7 +154,7 @@ def _replayed_step_is_exact(backend: Backend) -> str:
 def _replayed_step_is_fresh(backend: Backend) -> str:
     # No dropout, which would make every output differ and so hide frozen masks.
     model = adapt_model(_small_model(mask_time_prob=0.5, mask_time_length=2, layerdrop=0.3)).to(backend.device)
-    runner = StaticRunner(model, replace(Execution.best_for(backend), bf16_autocast=backend.has_native_bf16()))
+    runner = Runner(model, replace(ExecutionPlan.best_for(backend), bf16_autocast=backend.has_native_bf16()))
 
     def logits_of(batch: dict[str, Tensor]) -> bytes:
         return bytes(_step(runner, batch).logits.detach().cpu().numpy())
@@ -168,14 +162,14 @@ def _replayed_step_is_fresh(backend: Backend) -> str:
     batch = _batch([16_000, 12_000], backend)
     if (distinct := len({logits_of(batch) for _ in range(6)})) < 6:
         raise ArithmeticError(f"6 steps on one batch drew only {distinct} different masks")
-    before = backend.counters()
+    before = backend.monitor.counters()
     for lengths in ([7000, 15_000], [4000, 0]):
         logits_of(_batch(lengths, backend))
-    after = backend.counters()
+    after = backend.monitor.counters()
     grown = {name: after[name] - before[name] for name in ("graph_compilations", "cpu_fallbacks") if name in after}
     if any(grown.values()):
         raise ArithmeticError(f"new lengths in a known shape caused {grown}")
-    return "6 steps drew 6 masks" + "; new lengths caused no compilation and no CPU fallback" * bool(grown)
+    return "6 steps drew 6 masks" + ("; new lengths caused no compilation and no CPU fallback" if grown else "")
 
 
 @torch.no_grad()
@@ -184,8 +178,8 @@ def _replays_follow_their_inputs(backend: Backend) -> str:
     batches = [_batch(lengths, backend) for lengths in ([16_000, 16_000], [5000, 11_000], [9000, 4000])]
     expected = [model(**batch).logits.cpu() for batch in batches]
 
-    def replayed(when: str) -> tuple[StaticRunner, str]:
-        runner = StaticRunner(model, Execution.best_for(backend, training=False))
+    def replayed(when: str) -> tuple[Runner, str]:
+        runner = Runner(model, ExecutionPlan.best_for(backend, training=False))
         actual = [runner(**batch).logits.cpu() for batch in batches]
         if (distinct := len({bytes(logits.numpy()) for logits in actual})) < len(batches):
             raise ArithmeticError(f"{len(batches)} different inputs gave only {distinct} different results {when}")

@@ -5,7 +5,7 @@ import platform
 from importlib.metadata import version
 
 from ...backends import Backend, KernelOptions
-from ...execution.runner import Execution
+from ...execution.plan import ExecutionPlan
 from ...models.attention import FUSED_SDPA, default_attention
 from ...version import __version__
 
@@ -16,18 +16,20 @@ def describe_machine(backend: Backend) -> dict[str, dict[str, str]]:
     options, attention = KernelOptions.from_environment(), default_attention()
     packages = {name: version(name) for name in ("torch", "transformers", "accelerate")}
     return {
-        "versions": {"optimum-gaudi": __version__, "python": platform.python_version()} | packages | backend.versions(),
+        "versions": {"optimum-gaudi": __version__, "python": platform.python_version()}
+        | packages
+        | backend.monitor.versions(),
         "device": {
             "name": backend.name,
-            "execution": Execution.best_for(backend).describe(backend),
+            "execution": ExecutionPlan.best_for(backend).describe(),
             "precision": "bfloat16" if backend.has_native_bf16() else "float32",
             "system": platform.platform(),
         },
         "kernels": {
-            "attention": backend.describe_attention(options) if attention == FUSED_SDPA else "torch SDPA",
-            "CTC loss": backend.describe_ctc(options),
-            "optimizer": "FusedAdamW" if backend.fused_adamw() else "torch",
-            "clipping": "FusedClipNorm" if backend.fused_clip_norm() else "torch",
+            "attention": backend.kernels.describe_attention(options) if attention == FUSED_SDPA else "torch SDPA",
+            "CTC loss": backend.kernels.describe_ctc(options),
+            "optimizer": "FusedAdamW" if backend.kernels.fused_adamw else "torch",
+            "clipping": "FusedClipNorm" if backend.kernels.fused_clip_norm else "torch",
         },
         "variables": {name: value for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)},
     }

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...data.batching.buckets import Shape, round_up_to_ladder
 from ...data.batching.loading import LABEL_PADDING
+from ...models.frontend import Frontend
 
 _SMALLEST_WIDTH, _FEWEST_TOKENS = 16_000, 32
 # Room for 25 tokens a second at 16 kHz, so that the audio's width nearly always decides the labels' too.
@@ -23,22 +24,22 @@ class BatchPadder:
     """
 
     def __init__(self, rows: int, head: Any) -> None:
-        self.rows, self.head, self.widen_audio = rows, head, head.exact_padding
+        self.rows, self.head, self.frontend = rows, head, head.frontend
         self._first: Shape | None = None
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """`batch`, which is on the host, with filler rows and padding that its mask covers."""
-        values, mask, labels = batch["input_values"], batch.get("attention_mask"), batch.get("labels")
+        values, mask, labels = batch[self.frontend.input_name], batch.get("attention_mask"), batch.get("labels")
         tokens = labels.shape[1] if labels is not None and self.head.labels_per == "token" else 0
         shape = self._shape_for(Shape(len(values), values.shape[1], tokens))
-        mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask.bool()
+        mask = values.new_ones(values.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
         padded = dict(batch)
-        padded["input_values"] = _pad(values, shape.rows, shape.samples, 0)
+        padded[self.frontend.input_name] = _pad(values, shape.rows, shape.samples, 0)
         padded["attention_mask"] = _pad(mask, shape.rows, shape.samples, 0)
         if labels is not None and self.head.labels_per == "token":
             padded["labels"] = _pad(labels, shape.rows, shape.label_length, LABEL_PADDING)
         elif labels is not None and self.head.labels_per == "frame":
-            padded["labels"] = _pad(labels, shape.rows, max(*self.head.count_frames([shape.samples]), 1), 0)
+            padded["labels"] = _pad(labels, shape.rows, _frames(self.frontend, shape.samples), 0)
         elif labels is not None:
             padded["labels"] = F.pad(labels.flatten(), (0, shape.rows - len(labels)), value=LABEL_PADDING)
         return padded
@@ -46,15 +47,18 @@ class BatchPadder:
     def _shape_for(self, given: Shape) -> Shape:
         given = given._replace(rows=-(-given.rows // self.rows) * self.rows)
         self._first = first = self._first or given
-        samples = round_up_to_ladder(given.samples, _SMALLEST_WIDTH, rungs=2) if self.widen_audio else given.samples
+        samples, unit = given.samples, self.frontend.samples_per_position  # Here a shape counts positions.
+        if self.head.exact_padding:
+            samples = round_up_to_ladder(samples, _SMALLEST_WIDTH // unit, rungs=2)
         if given.samples <= first.samples <= samples and given.label_length <= first.label_length:
             return first._replace(rows=given.rows)
-        return Shape(given.rows, samples, round_up_to_ladder(given.label_length, samples // _SAMPLES_PER_LABEL + 1, 1))
+        tokens = round_up_to_ladder(given.label_length, samples * unit // _SAMPLES_PER_LABEL + 1, 1)
+        return Shape(given.rows, samples, tokens)
 
 
-def pad_seq2seq(batch: Mapping[str, Any], rows: int, config: Any) -> dict[str, Any]:
+def pad_tokens(batch: Mapping[str, Any], rows: int, head: Any) -> dict[str, Any]:
     """`batch` with `rows` rows, and with 32, 48, 64, 96, ... tokens. Causality hides what is added at the end."""
-    count = len(batch["input_features"])
+    count, config = len(batch[head.frontend.input_name]), head.config
     rows = -(-count // rows) * rows
     # Filler repeats the first clip, so that generation does not wait for it.
     order = torch.tensor([*range(count), *[0] * (rows - count)])
@@ -69,21 +73,23 @@ def pad_seq2seq(batch: Mapping[str, Any], rows: int, config: Any) -> dict[str, A
     return padded
 
 
-def cut_outputs(outputs: Any, head: Any, inputs: Mapping[str, Any]) -> Any:
+def cut_outputs(outputs: Any, frontend: Frontend, inputs: Mapping[str, Any]) -> Any:
     """`outputs` without what padding added to `inputs`. Cut on the host, where a new shape costs no compilation."""
-    rows, waveforms = len(inputs[head.main_input_name]), "input_values" in inputs
-    if waveforms:
-        length = max(*head.count_frames([inputs["input_values"].shape[1]]), 1)
-    else:
-        length = next((inputs[name].shape[1] for name in ("decoder_input_ids", "labels") if name in inputs), None)
+    (rows, width), has_frames = inputs[frontend.input_name].shape[:2], not frontend.has_fixed_window
+    tokens = (inputs[name].shape[1] for name in ("decoder_input_ids", "labels") if name in inputs)
+    length = _frames(frontend, width) if has_frames else next(tokens, None)
 
     def cut(tensor: Tensor) -> Tensor:
         if tensor.ndim < 2:
             return tensor
-        grew = tensor.ndim == 3 and (waveforms or tensor is tree_leaves(outputs)[0])
+        grew = tensor.ndim == 3 and (has_frames or tensor is tree_leaves(outputs)[0])
         return tensor.cpu()[:rows, : length if grew else None].contiguous().to(tensor.device)
 
     return tree_map_only(Tensor, cut, outputs)
+
+
+def _frames(frontend: Frontend, positions: int) -> int:
+    return max(int(frontend.frames(torch.tensor(positions))), 1)
 
 
 def _pad(tensor: Tensor, rows: int, width: int, value: int) -> Tensor:

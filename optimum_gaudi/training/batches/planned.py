@@ -1,15 +1,15 @@
-"""The trainer behind every recipe: planned buckets in, one small result per clip out."""
+"""A recipe's batches: planned buckets in, one small result per clip out."""
 
 import hashlib
 import time
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
-from torch import Tensor, nn
-from transformers import TrainerCallback
+from torch import Tensor
+from transformers import Trainer, TrainerCallback
 from transformers.integrations import get_reporting_integration_callbacks
 
 from ...data.batching.buckets import BucketPlan, Shape
@@ -19,8 +19,10 @@ from ...execution.warm_up import warm_up
 from ...models.port import unwrapped
 from ..arguments import GaudiTrainingArguments
 from ..checkpoints.termination import with_steadfast_workers
-from ..reporting.progress import AudioRateCallback, show_on_progress_bar
-from ..trainer import GaudiTrainer
+from ..device import Device
+from ..reporting.progress import AudioRateCallback, ProgressBarCallback
+from .caller import CallerBatches, Prediction
+from .task import Task
 
 DEFAULT_BUCKETS = 8
 # Evaluation keeps clips of any length. A batch of longer ones than this gets fewer rows.
@@ -28,77 +30,128 @@ _EVALUATION_SECONDS_PER_ROW = 30
 _TOLERATED_BAD_CLIPS = 10
 
 
+def check_reporting(task: Task, args: GaudiTrainingArguments) -> None:
+    choices = (*task.metric_names, "loss")
+    if (args.metric_for_best_model or "loss").removeprefix("eval_") not in choices:
+        raise UsageError(f"Unknown --metric_for_best_model {args.metric_for_best_model}. Choose {some_of(choices)}.")
+    for integration in get_reporting_integration_callbacks(args.report_to):
+        try:
+            integration()
+        except (RuntimeError, ImportError) as error:
+            raise UsageError(f"{first_line(error)}. Install it, or change --report_to.") from error
+
+
 def plan_dataset(dataset: SpeechDataset, args: GaudiTrainingArguments, training: bool) -> BucketPlan:
-    rows: int | None = args.train_batch_size if training else args.eval_batch_size
-    seconds = None if training else args.eval_batch_size * _EVALUATION_SECONDS_PER_ROW
+    rows = args.train_batch_size if training else args.eval_batch_size
+    seconds = None if training else rows * _EVALUATION_SECONDS_PER_ROW
     if args.batch_seconds is not None:
-        rows, seconds = None, args.batch_seconds
-    budget = None if seconds is None else max(round(seconds * dataset.sampling_rate), 1)
-    return dataset.plan(rows, args.max_graphs or DEFAULT_BUCKETS, args.world_size, budget)
+        rows, seconds = 0, args.batch_seconds
+    return dataset.plan(rows, seconds, args.max_graphs or DEFAULT_BUCKETS, args.world_size)
 
 
-class _EpochCallback(TrainerCallback):
-    """After resuming in mid-epoch, some transformers releases leave the sampler in epoch 0."""
-
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        loader = kwargs["train_dataloader"]
-        loader.set_epoch(state.global_step // -(-len(loader) // args.gradient_accumulation_steps))
-
-
-class BucketedTrainer(GaudiTrainer):
-    """Trains on `SpeechDataset`s. A task says what to keep of each evaluated clip, and how to score it."""
-
-    metric_names: tuple[str, ...]
-    """The keys of `_score`."""
-
-    def __init__(self, *, args: GaudiTrainingArguments, **kwargs: Any) -> None:
-        choices = (*self.metric_names, "loss")
-        if (args.metric_for_best_model or "loss").removeprefix("eval_") not in choices:
-            raise UsageError(
-                f"Unknown --metric_for_best_model {args.metric_for_best_model}. Choose {some_of(choices)}."
-            )
-        for integration in get_reporting_integration_callbacks(args.report_to):
-            try:
-                integration()
-            except (RuntimeError, ImportError) as error:
-                raise UsageError(f"{first_line(error)}. Install it, or change --report_to.") from error
-        super().__init__(args=args, **kwargs)
-        self.label_names = ["labels"]
-        self._audio_rate = AudioRateCallback(self._backend, self.args.throughput_warmup_steps)
-        self.add_callback(self._audio_rate)
-        self.add_callback(_EpochCallback())
+class PlannedBatches(CallerBatches, TrainerCallback):
+    def __init__(self, trainer: Any, device: Device, task: Task) -> None:
+        super().__init__(trainer, device)
+        self.task, self.args, task.device, device.graph_budget = task, trainer.args, device, DEFAULT_BUCKETS
+        self._audio_rate = AudioRateCallback(device.backend, self.args.throughput_warmup_steps)
+        trainer.label_names = list(task.label_names)
+        for callback in (self._audio_rate, self, task, ProgressBarCallback(trainer.callback_handler.callbacks)):
+            trainer.add_callback(callback)
         self._clips_met = self._bad_clips_met = 0
-        self.on_bad_clip: Callable[[Any, str], None] = lambda _, problem: self._warn_once(problem)
-        """Told of a clip whose header was fine but whose audio is not. Its row is left empty."""
-        self._warm_eval_shapes: set[Shape] = set()
+        self._warm_shapes: set[tuple[bool, Shape]] = set()
         self._results: list[tuple[int, Any]] = []
         self._losses: list[tuple[float, int]] = []
 
-    # What a task supplies
-
-    def _read(self, outputs: Any, batch: Mapping[str, Tensor]) -> list[Any]:
-        """One small value per row, from the model's outputs other than the loss."""
-        raise NotImplementedError
-
-    def _score(self, dataset: SpeechDataset, results: list[Any]) -> dict[str, float]:
-        """Metrics from each clip's value, in the dataset's order."""
-        raise NotImplementedError
-
-    # Loading
-
-    def get_train_dataloader(self) -> BucketLoader:
-        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return self._loader(self.train_dataset, self._training_plan, seed)
-
-    def get_eval_dataloader(self, eval_dataset: SpeechDataset | None = None) -> BucketLoader:
-        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        loader = self._loader(dataset, plan_dataset(dataset, self.args, training=False), seed=None)
-        self._warm_up_evaluation(loader)
-        return loader
-
     @cached_property
-    def _training_plan(self) -> BucketPlan:
-        return plan_dataset(self.train_dataset, self.args, training=True)
+    def plan(self) -> BucketPlan:
+        return plan_dataset(self.trainer.train_dataset, self.args, training=True)
+
+    def training_loader(self, stock: Callable[[], Any]) -> BucketLoader:
+        return self._loader(self.trainer.train_dataset, self.plan, super().identity()["seed"])
+
+    def evaluation_loader(self, stock: Any, dataset: SpeechDataset | None) -> BucketLoader:
+        dataset = self.trainer.eval_dataset if dataset is None else dataset
+        plan = plan_dataset(dataset, self.args, training=False)
+        step = partial(self.predict, partial(Trainer.prediction_step, self.trainer, self.trainer.model))
+        self._warm_up(dataset, plan, step, training=False)
+        return self._loader(dataset, plan, seed=None)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """After resuming in mid-epoch, some transformers releases leave the sampler in epoch 0."""
+        loader = kwargs["train_dataloader"]
+        loader.set_epoch(state.global_step // -(-len(loader) // args.gradient_accumulation_steps))
+
+    def identity(self) -> dict[str, Any]:
+        identity = super().identity() | {"corpus": self._corpus_digest}
+        del identity["batch size"]
+        buckets = (f"{len(b.members)} in {b.shape.rows}x{b.shape.samples}" for b in self.plan.buckets)
+        return identity | {"bucket plan": f"[{', '.join(buckets)}]"}
+
+    def has_custom_loss(self) -> bool:
+        return bool(self.task.label_names) and super().has_custom_loss()
+
+    def warm_up(self, gradients: Any) -> None:
+        trainer = self.trainer
+
+        def step(batch: dict[str, Tensor]) -> None:
+            # A later micro-batch adds to gradients that exist, which is another recipe.
+            trainer.current_gradient_accumulation_steps = count = self.args.gradient_accumulation_steps
+            trainer.model.zero_grad()
+            gradients.begin_step([batch] * count, self)
+            for _ in range(min(count, 2)):
+                trainer.training_step(trainer.model_wrapped, batch)
+
+        with gradients.rehearsing():
+            self._warm_up(trainer.train_dataset, self.plan, step, training=True)
+        trainer.model.zero_grad()
+        if self._warm_shapes and trainer.eval_dataset is not None:
+            trainer.get_eval_dataloader()
+
+    def for_training(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        self._audio_rate.count(self.trainer.train_dataset, inputs["clips"].tolist())
+        self._report_problems(self.trainer.train_dataset, inputs)
+        return super().for_training(self._without_notes(inputs))
+
+    def report(self, logs: dict[str, float]) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            prefix = "" if "loss" in logs else "train_"
+            logs.update({} if prefix else self.task.figures())
+            if (rate := self._audio_rate.rate()) is not None:
+                logs[f"{prefix}audio_seconds_per_second"] = sum(gather_object([rate]))
+            logs.update({f"{prefix}padding": self.plan.padding, f"{prefix}graphs": len(self.plan.shapes)})
+
+    def evaluate(self, stock: Callable[[], Any], loader: BucketLoader, prefix: str) -> Any:
+        self._results, self._losses, started = [], [], time.perf_counter()
+        with self.task.evaluating():
+            output = stock()
+        results, losses = dict(gather_object(self._results)), gather_object(self._losses)
+        dataset, plan = loader.speech, loader.plan
+        metrics = {
+            "loss": sum(loss for loss, _ in losses) / max(sum(terms for _, terms in losses), 1),
+            **self.task.score(dataset, [results[clip] for clip in range(len(dataset))]),
+            "audio_seconds_per_second": plan.real_samples / dataset.sampling_rate / (time.perf_counter() - started),
+            "padding": plan.padding,
+            "graphs": len(plan.shapes),
+        }
+        output.metrics.update({f"{prefix}_{name}": value for name, value in metrics.items()})
+        return output
+
+    def predict(self, stock: Callable[..., Prediction], inputs: dict[str, Any], *options: Any) -> Prediction:
+        """Keeps each clip's result on the host. The loop gets nothing, so it gathers and stores no logits."""
+        if clips := [clip for clip in inputs["clips"].tolist() if clip != FILLER]:
+            self._report_problems(self.trainer.callback_handler.eval_dataloader.speech, inputs)
+        loss, outputs, _ = super().predict(stock, self._without_notes(inputs), False, ["hidden_states", "attentions"])
+        with torch.no_grad():
+            self._results += zip(clips, self.task.read(outputs, inputs), strict=False)  # Filler comes last.
+        terms = unwrapped(self.trainer.model).count_loss_terms(inputs)
+        self._losses.append((float(loss), len(clips)) if terms is None else (float(loss) * terms, terms))
+        return None, None, None
+
+    def _may_pad(self, head: Any, inputs: Mapping[str, Any]) -> bool:
+        return False
+
+    def _without_notes(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {name: batch[name] for name in batch if name not in ("clips", "problems")} | dict(self.task.extra_inputs)
 
     def _loader(self, dataset: SpeechDataset, plan: BucketPlan, seed: int | None) -> BucketLoader:
         # Not prepared by accelerate: the sampler shards, and filler rows replace its repeated clips.
@@ -117,117 +170,26 @@ class BucketedTrainer(GaudiTrainer):
     @cached_property
     def _corpus_digest(self) -> str:
         """Paths are no part of it, so a corpus may move."""
-        dataset, digest = self.train_dataset, hashlib.sha256()
+        dataset, digest = self.trainer.train_dataset, hashlib.sha256()
         for index, (clip, length) in enumerate(zip(dataset.clips, dataset.lengths, strict=True)):
             labels = [] if dataset.labels is None else list(dataset.labels[index])
             digest.update(ascii((clip.id, length, labels)).encode())
         return f"{len(dataset)} clips (digest {digest.hexdigest()[:12]})"
 
-    def _run_identity(self) -> dict[str, Any]:
-        identity = super()._run_identity() | {"corpus": self._corpus_digest}
-        del identity["batch size"]
-        buckets = (f"{len(b.members)} in {b.shape.rows}x{b.shape.samples}" for b in self._training_plan.buckets)
-        return identity | {"bucket plan": f"[{', '.join(buckets)}]"}
-
-    # Steps
-
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        if inputs:
-            self._audio_rate.count(self.train_dataset, inputs["clips"].tolist())
-            self._report_problems(self.train_dataset, inputs)
-        return super().training_step(model, _model_inputs(inputs), num_items_in_batch)
-
-    def prediction_step(
-        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
-    ) -> tuple[None, None, None]:
-        """Keeps each clip's result on the host. The loop gets nothing, so it gathers and stores no logits."""
-        self._profiler.before_prediction_step()
-        self._report_problems(self.callback_handler.eval_dataloader.speech, inputs)
-        loss, results = self._evaluate_batch(model, inputs)
-        clips, terms = inputs["clips"].tolist(), unwrapped(self.model).count_loss_terms(inputs)
-        self._results += [(clip, result) for clip, result in zip(clips, results, strict=True) if clip != FILLER]
-        self._losses.append((loss, len(clips) - clips.count(FILLER)) if terms is None else (loss * terms, terms))
-        return None, None, None
-
-    def evaluation_loop(
-        self, dataloader: BucketLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
-    ) -> Any:
-        self._results, self._losses, started = [], [], time.perf_counter()
-        output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
-        results, losses = dict(gather_object(self._results)), gather_object(self._losses)
-        dataset, plan = dataloader.speech, dataloader.plan
-        metrics = {
-            "loss": sum(loss for loss, _ in losses) / max(sum(terms for _, terms in losses), 1),
-            **self._score(dataset, [results[clip] for clip in range(len(dataset))]),
-            "audio_seconds_per_second": plan.real_samples / dataset.sampling_rate / (time.perf_counter() - started),
-            "padding": plan.padding,
-            "graphs": len(plan.shapes),
-        }
-        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
-        return output
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs or "train_loss" in logs:
-            prefix, plan = "" if "loss" in logs else "train_", self._training_plan
-            if (rate := self._audio_rate.rate()) is not None:
-                logs[f"{prefix}audio_seconds_per_second"] = sum(gather_object([rate]))
-            logs.update({f"{prefix}padding": plan.padding, f"{prefix}graphs": len(plan.shapes)})
-        super().log(logs, start_time)
-        show_on_progress_bar(self.callback_handler.callbacks, self.state.log_history)
-
     def _report_problems(self, dataset: SpeechDataset, batch: Mapping[str, Any]) -> None:
         self._clips_met += int((batch["clips"] != FILLER).sum())
         for index, problem in batch.get("problems", {}).items():
-            self.on_bad_clip(dataset.clips[index], problem)
+            self.task.on_bad_clip(dataset.clips[index], problem)
             self._bad_clips_met += 1
             if self._bad_clips_met >= max(self._clips_met / 2, _TOLERATED_BAD_CLIPS):
                 raise UsageError(
                     f"{self._bad_clips_met} of {self._clips_met} clips so far could not be read. {problem}"
                 )
 
-    def _evaluate_batch(self, model: nn.Module, batch: dict[str, Any]) -> tuple[float, list[Any]]:
-        loss, outputs, _ = self._predict(model, _model_inputs(batch), False, ["hidden_states", "attentions"])
-        with torch.no_grad():
-            return float(loss), self._read(outputs, batch)
-
-    def _pads_batches(self, inputs: Mapping[str, Any]) -> bool:
-        return False
-
-    # Warm-up
-
-    def _graph_budget(self) -> int:
-        return DEFAULT_BUCKETS
-
-    def _warm_up(self) -> None:
-        if (runner := self._runner_to_warm_up()) is None:
-            return
-
-        def step(batch: dict[str, Tensor]) -> None:
-            # A later micro-batch adds to gradients that exist, which is another recipe.
-            self.current_gradient_accumulation_steps = count = self.args.gradient_accumulation_steps
-            self.model.zero_grad()
-            self._weigh([batch] * count)
-            for _ in range(min(count, 2)):
-                self.training_step(self.model_wrapped, batch)
-
-        with self._rehearsing():
-            warm_up(runner, self._training_plan.shapes, self.train_dataset.filler_batch, step, training=True)
-        self.model.zero_grad()
-        if self.eval_dataset is not None:
-            self.get_eval_dataloader()
-
-    def _warm_up_evaluation(self, loader: BucketLoader) -> None:
-        if (shapes := set(loader.plan.shapes) - self._warm_eval_shapes) and (runner := self._runner_to_warm_up()):
-            self.model.eval()  # Each training step switches back.
-            filler = loader.speech.filler_batch
-            warm_up(runner, shapes, filler, lambda batch: self._evaluate_batch(self.model, batch), training=False)
-            self._warm_eval_shapes |= shapes
-
-    def _runner_to_warm_up(self) -> Any:
+    def _warm_up(self, dataset: SpeechDataset, plan: BucketPlan, step: Callable[[Any], Any], training: bool) -> None:
+        shapes = [shape for shape in plan.shapes if (training, shape) not in self._warm_shapes]
         # DeepSpeed's backward also steps the optimizer, and FSDP's keeps state between calls.
-        is_static = self._backend.needs_static_shapes or self.args.cuda_graphs
-        return self._current_runner() if is_static and not self.args.is_sharded else None
-
-
-def _model_inputs(batch: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in batch.items() if name not in ("clips", "problems")}
+        if shapes and not self.args.is_sharded and (runner := self.device.runner) and runner.plan.is_static:
+            self.trainer.model.train(training)
+            warm_up(runner, shapes, dataset.filler_batch, step, training)
+            self._warm_shapes |= {(training, shape) for shape in shapes}

@@ -17,8 +17,8 @@ _STEPS_BETWEEN_POLLS = 10
 
 
 class TerminationCallback(TrainerCallback):
-    def __init__(self, accelerator: Callable[[], Any]) -> None:
-        self._accelerator = accelerator
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
         self._signalled = self._agreed = False
 
     @contextmanager
@@ -42,8 +42,8 @@ class TerminationCallback(TrainerCallback):
             self._agreed = self._signalled
         elif args.use_cpu or state.global_step % _STEPS_BETWEEN_POLLS == 0 or control.should_training_stop:
             if self._signalled:
-                self._accelerator().set_trigger()
-            self._agreed = self._accelerator().check_trigger()
+                self._trainer.accelerator.set_trigger()
+            self._agreed = self._trainer.accelerator.check_trigger()
         # At an epoch's end its evaluation comes first, as a resumed run would not make up for it.
         control.should_save |= self._agreed and state.epoch % 1 != 0
 

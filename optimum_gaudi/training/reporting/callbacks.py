@@ -1,52 +1,14 @@
-"""What GaudiTrainer does between the steps of transformers' loop."""
+"""Rates without the warm-up, and profiler traces."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from numpy.random import SeedSequence
 from transformers import TrainerCallback
 
 from ...backends import Backend
 from ...log import logger
-from ..temporary import temporarily
 from .stopwatch import Stopwatch
-
-
-class DeviceCallback(TrainerCallback):
-    """Prepares for the first step, and launches each optimizer step."""
-
-    def __init__(self, backend: Backend, prepare: Callable[[], None]) -> None:
-        self.backend, self.prepare = backend, prepare
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.prepare()
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.backend.mark_step()
-
-
-class StepSeedCallback(TrainerCallback):
-    """Seeds each step anew, for compiled graphs whose random state no checkpoint holds and no warm-up can undo."""
-
-    def __init__(self) -> None:
-        self._is_on, self._step = False, ExitStack()
-
-    @contextmanager
-    def switched_on(self) -> Iterator[None]:
-        with self._step, temporarily(self, "_is_on", True):
-            yield
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._is_on:
-            # Samplers draw from the host's generator, and must go on drawing alike on every rank.
-            self._step.enter_context(torch.random.fork_rng(devices=[]))
-            torch.manual_seed(SeedSequence([args.seed, args.process_index, state.global_step]).generate_state(1).item())
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self._step.close()
 
 
 class ThroughputCallback(TrainerCallback):
@@ -100,8 +62,14 @@ class _Trace:
     def before_step(self) -> None:
         if self.first == self.done < self.end and self.profiler is None:
             self.backend.synchronize()
-            args = self.args
-            self.profiler = self.backend.profiler(self.folder, args.profiling_record_shapes, args.profiling_with_stack)
+            # Looked up now: the Gaudi bridge replaces both classes when it loads.
+            kinds = dict.fromkeys(["CPU", self.backend.device.type.upper()])
+            self.profiler = torch.profiler.profile(
+                activities=[getattr(torch.profiler.ProfilerActivity, kind) for kind in kinds],
+                on_trace_ready=self.backend.monitor.trace_writer(self.folder),
+                record_shapes=self.args.profiling_record_shapes,
+                with_stack=self.args.profiling_with_stack,
+            )
             self.profiler.start()
 
     def after_step(self) -> None:

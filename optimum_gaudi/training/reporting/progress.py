@@ -1,6 +1,6 @@
 """The figures that a recipe adds to the log and the progress bar."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from transformers import TrainerCallback
@@ -48,10 +48,15 @@ class AudioRateCallback(TrainerCallback):
     on_save = on_evaluate
 
 
-def show_on_progress_bar(callbacks: Iterable[Any], history: Sequence[Mapping[str, Any]]) -> None:
-    """Put the latest of each headline figure beside transformers' bar, if there is one."""
-    for callback in callbacks:
-        if hasattr(bar := getattr(callback, "training_bar", None), "set_postfix_str"):
-            latest = {name: row[name] for row in history for name in _ON_THE_BAR if name in row}
-            text = ", ".join(form.format(latest[name]) for name, form in _ON_THE_BAR.items() if name in latest)
-            bar.set_postfix_str(text)  # type: ignore[union-attr]
+class ProgressBarCallback(TrainerCallback):
+    """Puts the latest of each headline figure beside transformers' bar, if there is one."""
+
+    def __init__(self, callbacks: Iterable[Any]) -> None:
+        self.callbacks = callbacks
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        for callback in self.callbacks:
+            if hasattr(bar := getattr(callback, "training_bar", None), "set_postfix_str"):
+                latest = {name: row[name] for row in state.log_history for name in _ON_THE_BAR if name in row}
+                text = ", ".join(form.format(latest[name]) for name, form in _ON_THE_BAR.items() if name in latest)
+                bar.set_postfix_str(text)  # type: ignore[union-attr]

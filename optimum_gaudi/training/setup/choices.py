@@ -8,9 +8,9 @@ from ...backends import Backend
 from ...compat import drop_hub_kernels, switch_on_bf16
 from ...data.text.vocabulary import check_ctc_head
 from ...errors import UsageError
-from ...execution.runner import Execution
+from ...execution.plan import ExecutionPlan
 from ...models.attention import register_attention
-from ...models.port import ported_modules, static_head
+from ...models.port import head_is_tied, ported_modules, static_head
 from ..arguments import GaudiTrainingArguments
 from ..config import GaudiConfig
 
@@ -26,7 +26,7 @@ def apply_gaudi_config(config: GaudiConfig, args: GaudiTrainingArguments, backen
 def configure_kernels(model: Any, args: GaudiTrainingArguments) -> None:
     """Adapt `model` if it has a port, and give it the attention and kernel options that `args` name."""
     ensure_adapted(model)
-    if args.head_only_steps and getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+    if args.head_only_steps and head_is_tied(model):
         raise UsageError("--head_only_steps has no head to train: this model's is tied to its embeddings. Drop it.")
     if args.use_habana:
         drop_hub_kernels(model)
@@ -45,15 +45,15 @@ def configure_kernels(model: Any, args: GaudiTrainingArguments) -> None:
 def check_vocabulary(model: Any, processor: Any) -> None:
     """Refuse a CTC head that disagrees with its tokenizer."""
     tokenizer = getattr(processor, "tokenizer", processor)
-    if hasattr(tokenizer, "word_delimiter_token") and hasattr(head := static_head(model), "lm_head"):
-        check_ctc_head(head.config, tokenizer, "The model")  # type: ignore[union-attr]
+    if hasattr(tokenizer, "word_delimiter_token") and (head := static_head(model)) and head.task == "ctc":
+        check_ctc_head(head.config, tokenizer, "The model")
 
 
-def choose_execution(
-    model: Any, args: GaudiTrainingArguments, backend: Backend, graph_budget: int
-) -> tuple[Execution, list[str]]:
+def choose_plan(
+    model: Any, args: GaudiTrainingArguments, config: GaudiConfig, backend: Backend, graph_budget: int
+) -> tuple[ExecutionPlan, list[str]]:
     """What `args` ask for, else the device's best that `model` allows; and why any of that best was given up."""
-    best, notes = Execution.best_for(backend), []
+    best, notes = ExecutionPlan.best_for(backend), []
 
     def decide(flag: str, default: bool, obstacle: str | None) -> bool:
         asked = getattr(args, flag)
@@ -71,7 +71,8 @@ def choose_execution(
 
     left_to_transformers = args.torch_compile and (not_static or sharded)
     cuda_graphs = decide("cuda_graphs", False, not_static or sharded or checkpointed)
-    execution = Execution(
+    plan = ExecutionPlan(
+        backend,
         training_graphs=cuda_graphs
         or decide("use_hpu_graphs_for_training", best.training_graphs, not_static or sharded or checkpointed),
         inference_graphs=cuda_graphs
@@ -81,19 +82,14 @@ def choose_execution(
         max_graphs=args.max_graphs or graph_budget,
         free_intermediates=args.disable_tensor_cache_hpu_graphs,
     )
-    return execution, notes
-
-
-def dynamic_shape_notes(execution: Execution, backend: Backend) -> list[str]:
-    """Why a Gaudi config's `use_dynamic_shapes` does not hold, if it does not."""
-    if not backend.lazy:
-        return ["use_dynamic_shapes has no effect: it belongs to lazy mode."]
-    if execution.training_graphs or execution.inference_graphs:
-        return [
+    if config.use_dynamic_shapes and args.use_habana and not backend.lazy:
+        notes.append("use_dynamic_shapes has no effect: it belongs to lazy mode.")
+    elif config.use_dynamic_shapes and args.use_habana and (plan.training_graphs or plan.inference_graphs):
+        notes.append(
             "use_dynamic_shapes has no effect from the first HPU graph on, which switches them off for the process. "
             "To keep them, set --use_hpu_graphs_for_training and --use_hpu_graphs_for_inference to False."
-        ]
-    return []
+        )
+    return plan, notes
 
 
 def memory_remedy(backend: Backend, training: bool) -> str:
@@ -103,9 +99,11 @@ def memory_remedy(backend: Backend, training: bool) -> str:
             "Lower --per_device_train_batch_size or --batch_seconds (and raise --gradient_accumulation_steps) or "
             "--max_duration_in_seconds, or add --gradient_checkpointing"
         )
-        remedy += " or --flash_attention_recompute" * backend.needs_static_shapes
+        remedy += " or --flash_attention_recompute" if backend.needs_static_shapes else ""
     else:
-        remedy = "Lower --per_device_eval_batch_size" + ", or add --disable_tensor_cache_hpu_graphs" * backend.lazy
-    phase = "training" if training else "inference"
-    graphs = f". Each graph keeps its activations: lower --max_graphs, or set --use_hpu_graphs_for_{phase} False"
-    return f"{remedy}{graphs * backend.lazy}."
+        remedy = "Lower --per_device_eval_batch_size"
+        remedy += ", or add --disable_tensor_cache_hpu_graphs" if backend.lazy else ""
+    if backend.lazy:
+        phase = "training" if training else "inference"
+        remedy += f". Each graph keeps its activations: lower --max_graphs, or set --use_hpu_graphs_for_{phase} False"
+    return f"{remedy}."

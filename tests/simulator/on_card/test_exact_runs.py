@@ -35,7 +35,7 @@ def test_neither_resuming_nor_warm_up_changes_a_random_run(checkpoint, corpus, t
     assert run[GRAPH] == 1
     finetune(checkpoint, corpus, tmp_path, "hpu", resume_from_checkpoint=tmp_path / "checkpoint-3", **flags)
     assert_close(weights(tmp_path), unbroken, 0)
-    monkeypatch.setattr("optimum_gaudi.training.batches.planned.BucketedTrainer._warm_up", lambda _: None)
+    monkeypatch.setattr("optimum_gaudi.training.batches.planned.PlannedBatches.warm_up", lambda *_: None)
     finetune(checkpoint, corpus, tmp_path / "cold", "hpu", **flags)
     assert_close(weights(tmp_path / "cold"), unbroken, 0)
 

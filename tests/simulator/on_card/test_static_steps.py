@@ -92,7 +92,7 @@ def test_a_bad_label_id_that_is_already_on_the_card_gives_nan_not_a_wrong_loss()
 
 @pytest.mark.skipif(not is_lazy(), reason="once is enough")
 def test_the_benchmark_runs_on_a_card(checkpoint, corpus, monkeypatch, capsys):
-    monkeypatch.setattr("optimum_gaudi.tools.benchmark.race.matmul_peak", lambda *_: 1e9)
+    monkeypatch.setattr("optimum_gaudi.tools.benchmark.rounds.matmul_peak", lambda *_: 1e9)
     monkeypatch.setattr("simulated_gaudi.card.card.strict", False)  # Stock does much that is unverified.
     sizes = ["--clips=2", "--steps=1", "--rounds=1", "--batch_size=2", "--contenders", "gaudi", "random", "stock fp32"]
     assert main(["benchmark", str(corpus), f"--model={checkpoint}", "--json", *sizes]) == 0

@@ -13,7 +13,7 @@ from transformers import TrainerCallback, Wav2Vec2ConformerForSequenceClassifica
 from optimum_gaudi import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
 from optimum_gaudi.cli import main
 from optimum_gaudi.errors import UsageError
-from optimum_gaudi.training.batches.planned import BucketedTrainer
+from optimum_gaudi.training.batches.planned import PlannedBatches
 
 from ...hardware.helpers import UNGRAPHED, best_runner, on_card
 from ...helpers import (
@@ -42,19 +42,19 @@ def trainer_for(tmp_path, model, config=None, dataset=None, **options):
 
 
 def test_warm_up_goes_from_the_largest_shape_and_changes_nothing(checkpoint, corpus, tmp_path, monkeypatch, caplog):
-    warm_up, states = BucketedTrainer._warm_up, []
+    warm_up, states = PlannedBatches.warm_up, []
 
     def snapshot(trainer):
         weights = {name: value.cpu().clone() for name, value in trainer.model.state_dict().items()}
         rest = gradients(trainer.model), len(trainer.optimizer.state), trainer.lr_scheduler.last_epoch
         states.append((weights, *rest, card.generator.get_state(), host_random_state()))
 
-    def watched(trainer):
-        snapshot(trainer)
-        warm_up(trainer)
-        snapshot(trainer)
+    def watched(batches, *args):
+        snapshot(batches.trainer)
+        warm_up(batches, *args)
+        snapshot(batches.trainer)
 
-    monkeypatch.setattr(BucketedTrainer, "_warm_up", watched)
+    monkeypatch.setattr(PlannedBatches, "warm_up", watched)
     finetune(checkpoint, corpus, tmp_path, "hpu", max_graphs=3, **RANDOMNESS | FAST)
     assert_close(*states, 0)
     widths = re.findall(r"Warmed up training on 4 x (\d+) samples in .* GB in use", caplog.text)
@@ -156,7 +156,7 @@ def test_flags_reach_the_bridge(tmp_path):
         trainer.evaluate()
     assert training["FusedSDPA none, recompute"] == training["FusedSDPA"] > 0
     assert evaluation["FusedSDPA fast, recompute"] == evaluation["FusedSDPA"] > 0
-    assert training["mark_step"] == 3 * is_lazy()
+    assert training["mark_step"] == (3 + 2) * is_lazy()  # Two are around the capture.
 
 
 @pytest.mark.parametrize("graphs", [False, True])

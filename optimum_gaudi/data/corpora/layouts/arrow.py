@@ -86,10 +86,8 @@ def _utterances(dataset: Any, options: ReadOptions, split: str | None, name: str
     cells, place = raw.select_columns(raw.column_names[audio]), f"{name}, {split}" if split else name
 
     def column(batch: Any, index: int, first: int) -> list[Any]:
-        values, feature = (
-            batch.column(raw.column_names[index]).combine_chunks(),
-            dataset.features[raw.column_names[index]],
-        )
+        name = raw.column_names[index]
+        values, feature = batch.column(name).combine_chunks(), dataset.features[name]
         if index == audio and hasattr(values, "field"):
             fields = {field.name for field in values.type}
             paths = values.field("path").to_pylist() if "path" in fields else [None] * len(values)
@@ -101,11 +99,8 @@ def _utterances(dataset: Any, options: ReadOptions, split: str | None, name: str
             ]
         if hasattr(feature, "int2str"):
             return [None if value is None or value < 0 else feature.int2str(value) for value in values.to_pylist()]
-        return (
-            values.to_pylist()
-            if values.type.num_fields == 0 and "binary" not in str(values.type)
-            else [None] * len(values)
-        )
+        is_scalar = values.type.num_fields == 0 and "binary" not in str(values.type)
+        return values.to_pylist() if is_scalar else [None] * len(values)
 
     def rows() -> Iterator[tuple[int, Sequence[Any]]]:
         for first in range(0, len(raw), 256):

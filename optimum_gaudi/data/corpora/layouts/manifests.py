@@ -63,14 +63,12 @@ def _common_voice_files(folder: Path) -> list[Path]:
 
 
 def _read_common_voice(path: Path, options: ReadOptions, split: str | None) -> Iterable[Utterance]:
-    table, in_clips = (
-        read_table(path, options.encoding, known_columns(options), verbatim=True),
-        AudioLocator(path.parent / "clips", options.audio_root),
-    )
+    table = read_table(path, options.encoding, known_columns(options), verbatim=True)
+    in_clips = AudioLocator(path.parent / "clips", options.audio_root)
 
     def locate(name: str) -> str:
         # The first releases leave the ending out, and edited copies put the folder in.
-        return in_clips(re.sub(r"^clips[/\\]", "", name) + ".mp3" * ("." not in name))
+        return in_clips(re.sub(r"^clips[/\\]", "", name if "." in name else f"{name}.mp3"))
 
     clips = list(utterances_in(table, options, locate, split))
     if (listing := path.parent / "clip_durations.tsv").is_file():

@@ -36,7 +36,7 @@ def known_columns(options: ReadOptions) -> set[str]:
 def audio_column(table: Table, options: ReadOptions) -> int:
     # "audio" is what `datasets` calls the column that it makes from `file_name`.
     given = None if options.audio_column == "audio" and "audio" not in table.columns else options.audio_column
-    return _column(table, given, AUDIO_COLUMNS, "--audio_column_name")  # type: ignore[return-value]
+    return _column(table, given, AUDIO_COLUMNS, "audio")  # type: ignore[return-value]
 
 
 def utterances_in(
@@ -46,8 +46,8 @@ def utterances_in(
     if not table.columns:
         return
     audio = audio_column(table, options)
-    text = _column(table, options.text_column, _TEXT_COLUMNS, "--text_column_name" * (options.needs == "text"))
-    label = _column(table, options.label_column, _LABEL_COLUMNS, "--label_column_name" * (options.needs == "label"))
+    text = _column(table, options.text_column, _TEXT_COLUMNS, "text" if options.needs == "text" else None)
+    label = _column(table, options.label_column, _LABEL_COLUMNS, "label" if options.needs == "label" else None)
     needed = {"text": text, "label": label, None: audio}[options.needs]
     speaker = _column(table, None, _SPEAKER_COLUMNS)
     id, row_split, offset, duration = (_column(table, None, [name]) for name in ("id", "split", "offset", "duration"))
@@ -89,18 +89,18 @@ def utterances_in(
         yield clip
 
 
-def _column(table: Table, given: str | None, usual: Any, flag_if_required: str = "") -> int | None:
+def _column(table: Table, given: str | None, usual: Any, required_as: str | None = None) -> int | None:
     wanted = usual if given is None else (given,)
     for key in map(column_key, wanted):
         if table.columns.count(key) > 1:
             raise UsageError(f"{table.name} has two columns called {key}. Rename or delete one.")
         if key in table.columns:
             return table.columns.index(key)
-    if not flag_if_required:
+    if required_as is None:
         return None
     raise UsageError(
         f"{table.name} has no column {' or '.join(map(repr, wanted[:4]))}; its columns are "
-        f"{some_of([name[:40] for name in table.columns], 20)}. Name the right one with {flag_if_required}."
+        f"{some_of([name[:40] for name in table.columns], 20)}. Name the right one with --{required_as}_column_name."
     )
 
 

@@ -23,92 +23,90 @@ from ...checkpoints import Checkpoint
 from ...data.audio.waveforms import sample_count
 from ...data.corpora.corpus import Corpus, ReadOptions
 from ...data.utterance import Utterance
-from ...errors import UsageError, first_line
+from ...errors import UsageError, check_at_least, first_line
 from ...inference.scoring import error_rates
 from ...log import logger
 from . import training, transcription
-from .setting import PADDED_SECONDS, RATE, Contender, Course, Setting, evenly_spaced
 from .work import forward_flops, matmul_peak, training_flops
+from .workload import PADDED_SECONDS, RATE, BenchmarkOptions, Contender, Workload, evenly_spaced
 
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _EMULATED = "this device only emulates bf16, which is slow; name it in --contenders to run it"
-_entered: dict[str, Contender] = {}
+_built: dict[str, Contender] = {}
 
 
 def benchmark(
-    data: str, options: ReadOptions, setting: Setting, only: str | None, names: Sequence[str]
+    data: str, reading: ReadOptions, options: BenchmarkOptions, only: str | None, names: Sequence[str]
 ) -> dict[str, Any]:
     """The report. With `names`, only the contenders whose name contains one of them run."""
-    if min(setting.clips, setting.steps, setting.batch_size, setting.rounds) < 1:
-        raise UsageError("--clips, --steps, --batch_size and --rounds must be 1 or more. Raise the one that is not.")
-    backend, config = select_backend(setting.device), Checkpoint(setting.model).config()
-    if config.is_encoder_decoder:
-        raise UsageError(f"{setting.model} is Whisper, and the peers are set up for CTC. Choose a CTC checkpoint.")
-    clips = [clip for clip in Corpus.open(data, options).select() if 0.1 <= clip.duration <= PADDED_SECONDS]
+    check_at_least(1, options, "clips", "steps", "batch_size", "rounds")
+    backend, config = select_backend(options.device), Checkpoint(options.model).config("ctc")
+    forward_flops(config, RATE)  # Refuses a model that the peers are not set up for.
+    clips = [clip for clip in Corpus.open(data, reading).select() if 0.1 <= clip.duration <= PADDED_SECONDS]
     if not clips:
         raise UsageError(f"{data} has no clip of 0.1 to {PADDED_SECONDS} s. Choose another corpus.")
-    setting = replace(setting, device=backend.device.type)
+    options = replace(options, device=backend.device.type)
     peaks = {name: matmul_peak(backend, dtype) for name, dtype in _DTYPES.items()}
     precision = "bf16" if backend.has_native_bf16() else "fp32"
     report: dict[str, Any] = {
-        "machine": {"device": backend.describe_hardware(), "native_bf16": backend.has_native_bf16()},
+        "machine": {"device": backend.monitor.describe_hardware() or backend.name, "native_bf16": precision == "bf16"},
         "versions": {name: version(name) for name in ("torch", "transformers")},
-        "setting": asdict(setting) | {"corpus": Path(data).name},
+        "setting": asdict(options) | {"corpus": Path(data).name},
         "absent": {},
     }
 
     def chosen(contenders: Mapping[str, Any]) -> dict[str, Any]:
         wanted = [name for name in contenders if not names or any(part.lower() in name.lower() for part in names)]
-        wanted = [name for name in wanted if "CUDA" not in name or setting.device == "cuda"]
-        report["absent"] |= {name: why for name in wanted if (why := transcription.why_absent(name, setting.device))}
+        wanted = [name for name in wanted if "CUDA" not in name or options.device == "cuda"]
+        report["absent"] |= {name: why for name in wanted if (why := transcription.why_absent(name, options.device))}
         if precision != "bf16" and not names:
             report["absent"] = {name: _EMULATED for name in wanted if "bf16" in name} | report["absent"]
         return {name: contenders[name] for name in wanted if name not in report["absent"]}
 
-    raced: dict[str, tuple[dict[str, Any], Sequence[Utterance], float]] = {}
+    measured: dict[str, tuple[dict[str, Any], Sequence[Utterance], float]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         if only != "training":
-            sample = evenly_spaced(sorted(clips, key=lambda clip: clip.duration), setting.clips)
-            course, contenders = Course(setting, sample, Path(scratch)), chosen(transcription.CONTENDERS)
+            sample = evenly_spaced(sorted(clips, key=lambda clip: clip.duration), options.clips)
+            workload, contenders = Workload(options, sample, Path(scratch)), chosen(transcription.CONTENDERS)
             if runtimes := [module for name, module in transcription.RUNTIMES.items() if name in contenders]:
                 report["versions"] |= {module: version(module) for module in runtimes}
-                transcription.export_onnx(course)
+                transcription.export_onnx(workload)
             flops = sum(sum(forward_flops(config, sample_count(clip, RATE))) for clip in sample)
-            raced["transcription"] = _race(contenders, course, report["absent"]), sample, flops
+            measured["transcription"] = _measure(contenders, workload, report["absent"]), sample, flops
         if only != "transcription":
-            course = Course(setting, clips, Path(scratch))
-            sample = training.trained_clips(course)
+            workload = Workload(options, clips, Path(scratch))
+            sample = training.trained_clips(workload)
             flops = sum(training_flops(config, sample_count(clip, RATE)) for clip in sample)
-            raced["training"] = _race(chosen(training.CONTENDERS), course, report["absent"]), sample, flops
+            measured["training"] = _measure(chosen(training.CONTENDERS), workload, report["absent"]), sample, flops
     # Again, as a shared machine may have been busy the first time.
     peaks = {name: max(peaks[name], matmul_peak(backend, dtype)) for name, dtype in _DTYPES.items()}
     report["matmul_gflops"] = {name: peak / 1e9 for name, peak in peaks.items()}
-    return report | {phase: _table(*outcome, peaks, precision) for phase, outcome in raced.items()}
+    return report | {phase: _table(*outcome, peaks, precision) for phase, outcome in measured.items()}
 
 
-def _race(
-    contenders: Mapping[str, Callable[[Course], Contender]], course: Course, absent: dict[str, str]
+def _measure(
+    contenders: Mapping[str, Callable[[Workload], Contender]], workload: Workload, absent: dict[str, str]
 ) -> dict[str, Any]:
     """Each has a process of its own, for its own threads and peak memory, unless the device admits only one."""
-    shared = select_backend(course.setting.device).has_one_process
+    shared = select_backend(workload.options.device).has_one_process
     calls: dict[str, Callable[..., Any]] = {}
     results: dict[str, Any] = {}
     with ExitStack() as stack:
-        stack.callback(_entered.clear)
+        stack.callback(_built.clear)
         for name, build in contenders.items():
             logger.info("Warming up %s.", name)
             pool = None if shared else stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             call = partial(_call, pool)
             try:
-                results[name], calls[name] = call(_enter, name, build, course) | {"seconds": []}, call
+                results[name], calls[name] = call(_build, name, build, workload) | {"seconds": []}, call
             except Exception as error:
                 if name.startswith("optimum_gaudi"):
                     raise
                 absent[name] = f"it failed ({first_line(error)})"  # A peer may not run on this device.
-        for turn in range(course.setting.rounds):
-            logger.info("Round %d of %d.", turn + 1, course.setting.rounds)
+        for turn in range(workload.options.rounds):
+            logger.info("Round %d of %d.", turn + 1, workload.options.rounds)
             for name in list(calls)[:: -1 if turn % 2 else 1]:
-                seconds, results[name]["texts"], memory = calls[name](_run, name, course.setting.device)
+                seconds, results[name]["texts"], memory = calls[name](_run, name, workload.options.device)
                 results[name]["seconds"].append(seconds)
                 results[name]["memory"] = results[name]["memory"] if shared else memory
     return results
@@ -118,25 +116,25 @@ def _call(pool: ProcessPoolExecutor | None, function: Callable[..., Any], *args:
     return function(*args) if pool is None else pool.submit(function, *args).result()
 
 
-def _enter(name: str, build: Callable[[Course], Contender], course: Course) -> dict[str, Any]:
+def _build(name: str, build: Callable[[Workload], Contender], workload: Workload) -> dict[str, Any]:
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     if multiprocessing.parent_process():
         logger.setLevel(logging.WARNING)
-    backend = select_backend(course.setting.device)
+    backend = select_backend(workload.options.device)
     gc.collect()
-    before, started = backend.reset_peak_memory(), time.perf_counter()
-    _entered[name] = build(course)
-    loaded, remark = time.perf_counter(), _entered[name].warm_up()
+    before, started = backend.monitor.reset_peak_memory(), time.perf_counter()
+    _built[name] = build(workload)
+    loaded, remark = time.perf_counter(), _built[name].warm_up()
     times = {"load_seconds": loaded - started, "warm_up_seconds": time.perf_counter() - loaded}
-    return times | {"remark": remark, "memory": backend.peak_memory() - before}
+    return times | {"remark": remark, "memory": backend.monitor.peak_memory() - before}
 
 
 def _run(name: str, device: str) -> tuple[float, list[str] | None, int]:
     backend, started = select_backend(device), time.perf_counter()
-    texts = _entered[name].run()
+    texts = _built[name].run()
     backend.synchronize()
-    return time.perf_counter() - started, texts, backend.peak_memory()
+    return time.perf_counter() - started, texts, backend.monitor.peak_memory()
 
 
 def _table(
@@ -146,6 +144,7 @@ def _table(
     audio, rows = sum(clip.duration for clip in clips), []
     for name, result in results.items():
         speeds, texts = [audio / seconds for seconds in result["seconds"]], result["texts"]
+        peak = peaks[next((word for word in peaks if word in name), precision)]
         rows.append(
             {
                 "name": name,
@@ -153,10 +152,7 @@ def _table(
                 "rounds": speeds,
                 "wer": texts and error_rates([clip.text or "" for clip in clips], texts)["wer"],
                 "peak_memory_mb": result["memory"] / 2**20,
-                "share_of_matmul_peak": statistics.median(speeds)
-                * flops
-                / audio
-                / peaks[next((word for word in peaks if word in name), precision)],
+                "share_of_matmul_peak": statistics.median(speeds) * flops / audio / peak,
                 **{key: result[key] for key in ("load_seconds", "warm_up_seconds", "remark")},
             }
         )

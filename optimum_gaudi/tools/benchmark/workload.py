@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from ...data.utterance import Utterance
 
@@ -12,10 +12,11 @@ Item = TypeVar("Item")
 RATE = 16_000
 PADDED_SECONDS = 20
 """optimum-habana pads every clip to this."""
+PADDED = {"padding": "max_length", "max_length": PADDED_SECONDS * RATE}
 
 
 @dataclass(frozen=True)
-class Setting:
+class BenchmarkOptions:
     model: str
     device: str
     clips: int
@@ -26,17 +27,19 @@ class Setting:
     rounds: int
 
 
-class Contender(Protocol):
+class Contender:
     def warm_up(self) -> str:
         """Meet every shape once. Returns a remark, such as the batching that proved best."""
+        self.run()
+        return ""
 
     def run(self) -> list[str] | None:
         """One pass over the clips, from their files on. Returns the transcripts, if it makes any."""
 
 
 @dataclass(frozen=True)
-class Course:
-    setting: Setting
+class Workload:
+    options: BenchmarkOptions
     clips: Sequence[Utterance]
     scratch: Path
 

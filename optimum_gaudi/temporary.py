@@ -7,9 +7,12 @@ from typing import Any
 
 @contextmanager
 def temporarily(owner: Any, name: str, value: Any) -> Iterator[None]:
-    previous = getattr(owner, name)
+    previous, was_own = getattr(owner, name), name in vars(owner)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, previous)
+        if was_own or name not in vars(owner):
+            setattr(owner, name, previous)
+        else:  # It hid a method, which a copy of `owner` must find on its class.
+            delattr(owner, name)

@@ -1,0 +1,147 @@
+"""Programs written against a release still run, and what it stored still opens. It runs from the git history."""
+
+import json
+import os
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+from functools import reduce
+
+import pytest
+import torch
+from transformers import Data2VecAudioForCTC
+
+import optimum_gaudi
+from optimum_gaudi import GaudiSeq2SeqTrainingArguments, GaudiTrainingArguments, Transcriber
+from optimum_gaudi.cli import main
+
+from ..helpers import (
+    RANDOMNESS,
+    ROOT,
+    assert_close,
+    finetune_command,
+    stock_model,
+    weights,
+    write_checkpoint,
+    write_corpus,
+)
+from ..simulator import SITE, require_simulator, run_on_card
+from ..whisper import write_whisper
+from . import work
+
+pytestmark = pytest.mark.slow
+RUN = {"max_steps": 6, "save_steps": 4, "learning_rate": 1e-3, "do_train": True, "bf16": False}
+
+
+@pytest.fixture(scope="module", params=["a45a90b"])
+def release(request, tmp_path_factory):
+    """Runs `work.py` on that commit's package."""
+    archive = subprocess.run(["git", "archive", request.param, "optimum_gaudi"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs commit {request.param} in the git history")
+    home = tmp_path_factory.mktemp("release")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=home, check=True)
+
+    def run(*paths, variables=(), **job):
+        environment = os.environ | {"RELEASE": str(home), "PYTHONPATH": os.pathsep.join(map(str, [home, *paths]))}
+        command = [sys.executable, work.__file__, json.dumps(job, default=str)]
+        result = subprocess.run(command, cwd=home, env=environment | dict(variables), capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr[-4000:]
+        return result.stdout
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def stored(release, checkpoint, corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    models = {"whisper": write_whisper(folder / "whisper"), "data2vec": write_checkpoint(folder / "data2vec")}
+    stock_model(Data2VecAudioForCTC).save_pretrained(models["data2vec"])  # A weight norm cannot be pickled.
+    short = write_corpus(folder / "short", ["a", "bb", "ccc d", "d a"] * 2, test_clips=0)
+    runs = {
+        "ctc": finetune_command(checkpoint, corpus, folder / "ctc", device="cpu", **RUN | RANDOMNESS),
+        "seq2seq": finetune_command(models["whisper"], short, folder / "seq2seq", device="cpu", language="en", **RUN),
+    }
+    flags = [f"--model={checkpoint}", "--device=cpu", "--dtype=float32", f"--output={folder / 'texts.jsonl'}"]
+    commands = [*runs.values(), ["transcribe", corpus / "clip00.wav", corpus / "clip01.wav", *flags]]
+    helps = release(folder=folder, commands=commands, models=models, clip=corpus / "clip00.wav", interface=True)
+    return folder, runs, flags, helps
+
+
+def test_every_name_signature_and_flag_is_still_there(stored, capsys):
+    folder, _, _, helps = stored
+    now = work.signatures()
+    for name, before in json.loads((folder / "signatures.json").read_text()).items():
+        if name not in now:  # It is inherited now.
+            now[name] = work.parameters_of(reduce(getattr, name.split("."), optimum_gaudi))
+        if name.startswith(("GaudiTrainer.", "GaudiSeq2SeqTrainer.")):  # These pass the rest on to transformers.
+            before, now[name] = ([p for p in each if not p[1].startswith("VAR")] for each in (before, now[name]))
+            assert before[: len(now[name])] == now[name][: len(before)], name
+        else:
+            added = now[name][len(before) :]
+            assert now[name][: len(before)] == before and all("_empty" not in each[2] for each in added), name
+    work.print_every_flag()
+    pages = [re.split(r"^usage: ", text, flags=re.M)[1:] for text in (helps, capsys.readouterr().out)]
+    assert len(pages[0]) == 9
+    for before, today in zip(*pages, strict=True):
+        assert set(re.findall(r"\[(--[\w-]+)", before)) <= set(re.findall(r"\[(--[\w-]+)", today))
+
+
+@pytest.mark.parametrize(("run", "kind"), [("ctc", GaudiTrainingArguments), ("seq2seq", GaudiSeq2SeqTrainingArguments)])
+def test_a_checkpoint_resumes_to_the_weights_that_the_release_reached(stored, run, kind):
+    folder, commands = stored[0] / run, stored[1]
+    assert type(torch.load(folder / "training_args.bin", weights_only=False)) is kind
+    reached, start = (
+        {name: each.clone() for name, each in weights(path).items()} for path in (folder, folder / "checkpoint-4")
+    )
+    (folder / "model.safetensors").unlink()
+    assert main([*commands[run], f"--resume_from_checkpoint={folder / 'checkpoint-4'}"]) == 0
+    assert_same_change(weights(folder), reached, start)
+
+
+def assert_same_change(actual, expected, start):
+    """Adam scales up rounding noise where a gradient is nil, so all weights are compared together."""
+    changes = [torch.cat([(each[name] - start[name]).flatten() for name in start]) for each in (actual, expected)]
+    assert (changes[0] - changes[1]).norm() < 0.05 * changes[1].norm()
+
+
+@pytest.mark.parametrize("name", ["whisper", "data2vec"])
+def test_a_pickled_model_and_transcript_load(stored, corpus, name):
+    model, transcript = pickle.loads((stored[0] / f"{name}.pickle").read_bytes())
+    loaded = Transcriber.from_pretrained(stored[0] / name, device="cpu", dtype="float32")
+    assert type(model) is type(loaded.model)
+    assert_close(model.state_dict(), loaded.model.state_dict(), 0)
+    assert Transcriber(model, loaded.feature_extractor, loaded.tokenizer)(corpus / "clip00.wav") == transcript.text
+
+
+def test_a_whisper_that_was_only_unpickled_generates_statically(stored):
+    script = """
+import pickle, sys, torch
+model, _ = pickle.load(open(sys.argv[1], "rb"))
+model.generate(torch.randn(1, 10, 100))
+assert model.greedy.steps > 0
+"""
+    subprocess.run([sys.executable, "-c", script, stored[0] / "whisper.pickle"], cwd=ROOT, check=True)
+
+
+def test_a_job_goes_on_from_its_journal(stored, corpus, caplog):
+    folder, _, flags, _ = stored
+    finished = (folder / "texts.jsonl").read_text()
+    assert main(["transcribe", *(str(corpus / f"clip0{index}.wav") for index in range(3)), *flags]) == 0
+    text = (folder / "texts.jsonl").read_text()
+    assert "Skipping 2 of 3 clips" in caplog.text and text.startswith(finished) and text.count("\n") == 3
+
+
+@pytest.mark.parametrize(("mode", "fused"), [("lazy", True), ("lazy", False), ("eager", True)])
+def test_a_cards_run_with_a_head_only_phase_resumes(release, checkpoint, corpus, tmp_path, mode, fused):
+    require_simulator()
+    flags = RUN | RANDOMNESS | {"head_only_steps": 3, "max_graphs": 1}
+    card = {"SIMULATED_GAUDI_LEVEL": "documented", "PT_HPU_LAZY_MODE": str(int(mode == "lazy"))}
+    release(SITE, variables=card, folder=tmp_path, commands=[finetune_command(checkpoint, corpus, tmp_path, **flags)])
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    command = finetune_command(checkpoint, corpus, tmp_path, resume_from_checkpoint=True, use_fused_adam=fused, **flags)
+    run_on_card("-m", "optimum_gaudi", *command, mode=mode)
+    state = torch.load(tmp_path / "checkpoint-6/optimizer.pt", map_location="cpu")["state"].values()
+    assert sorted(int(each["step"]) for each in state) == [3] * (len(state) - 2) + [6] * 2
