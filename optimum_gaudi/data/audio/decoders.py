@@ -4,9 +4,9 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from typing import IO, Any, Protocol
 
-import av
 import numpy as np
 import soundfile
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ Frames = NDArray[np.float32]
 
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 1000, 768_000, 64
 _BLOCK, _UNKNOWN_LENGTH = 1 << 16, 2**62
-_FAULTS = (OSError, soundfile.SoundFileError, av.FFmpegError)
+_FAULTS = (OSError, soundfile.SoundFileError)
 # FFmpeg also opens playlists, which name other files and URLs. These hold their own audio.
 _CONTAINERS = "mov,matroska,avi,asf,flv,mpeg,mpegts,aac,ac3,eac3,amr,ape,wv,mp3,ogg,wav,flac,caf,aiff"
 
@@ -74,13 +74,15 @@ def _decoder_for(source: str | bytes, stack: ExitStack) -> Decoder:
         sound = stack.enter_context(_ForwardFile(file if isinstance(source, bytes) else file.fileno(), closefd=False))
         frames = sound.frames
         # Without a length tag, libsndfile guesses an MP3's length from its first frame, and stops reading there.
-        with suppress(av.FFmpegError):
-            if sound.format == "MP3" and not (container := _container(source, stack)).start_time:  # The tag's delay.
-                frames = round(_seconds_of(container) * sound.samplerate)
+        if sound.format == "MP3":
+            with suppress(OSError), _container(source) as container:
+                if not container.start_time:  # A tag also gives the encoder's delay.
+                    frames = round(_seconds_of(container) * sound.samplerate)
         if frames <= sound.frames + sound.samplerate // 10 and frames < _UNKNOWN_LENGTH:
             return _SoundFile(sound, min(frames, sound.frames))
-    # Twice, as seeking back would lose the codec's start-up delay.
-    return _PyAV(_container(source, stack), _seconds_of(_container(source, stack)))
+    with _container(source) as container:
+        seconds = _seconds_of(container)
+    return _PyAV(stack.enter_context(_container(source)), seconds)  # Seeking back would lose the codec's delay.
 
 
 def _unnamed(source: str | bytes, stack: ExitStack) -> IO[bytes]:
@@ -90,12 +92,19 @@ def _unnamed(source: str | bytes, stack: ExitStack) -> IO[bytes]:
     return io.FileIO(stack.enter_context(io.FileIO(source)).fileno(), closefd=False)
 
 
-def _container(source: str | bytes, stack: ExitStack) -> Any:
+@contextmanager
+def _container(source: str | bytes) -> Iterator[Any]:
+    import av  # Late, as FFmpeg's libraries take memory that most runs do not need.
+
     options = {"format_whitelist": _CONTAINERS}
-    container = stack.enter_context(av.open(_unnamed(source, stack), "r", options=options, metadata_errors="ignore"))
-    if not container.streams.audio or container.streams.audio[0].codec_context is None:
-        raise OSError("it has no audio track")
-    return container
+    try:
+        with ExitStack() as stack:
+            file = stack.enter_context(av.open(_unnamed(source, stack), "r", options=options, metadata_errors="ignore"))
+            if not file.streams.audio or file.streams.audio[0].codec_context is None:
+                raise OSError("it has no audio track")
+            yield file
+    except av.FFmpegError as error:
+        raise OSError(error.strerror) from error
 
 
 class _ForwardFile(soundfile.SoundFile):
@@ -122,7 +131,7 @@ def _seconds_of(container: Any) -> float:
     if kind.startswith("mov") and stream.duration:
         return float(stream.duration * stream.time_base)
     if kind.startswith("matroska") and container.duration and len(container.streams) == 1:
-        return container.duration / av.time_base
+        return container.duration / 1e6  # Microseconds.
     # Others guess it, give the video's, or as a browser's recorder does give none.
     ends = (packet.pts + (packet.duration or 0) for packet in container.demux(stream) if packet.pts is not None)
     origin = stream.start_time or 0
@@ -140,7 +149,7 @@ class _PyAV:
         if position is None:  # A second early, for the codec to settle.
             self._container.seek(self._origin + int((first / self.rate - 1) / stream.time_base), stream=stream)
         # Packed samples: PyAV mishandles planar frames of eight channels or more.
-        converter = av.AudioResampler(format="flt", layout=stream.layout, rate=self.rate)
+        converter = import_module("av").AudioResampler(format="flt", layout=stream.layout, rate=self.rate)
         for frame in self._container.decode(stream):
             if position is None:
                 position = round((frame.pts - self._origin) * stream.time_base * self.rate)
