@@ -4,6 +4,7 @@ Usage: python benchmarks/gaudi_work.py CORPUS
 """
 
 import sys
+from dataclasses import replace
 
 from optimum_gaudi.checkpoints import Checkpoint
 from optimum_gaudi.data.audio.waveforms import sample_count
@@ -15,7 +16,7 @@ from optimum_gaudi.tools.benchmark.work import forward_flops, training_flops
 def main(data: str) -> None:
     config, clips = Checkpoint("facebook/wav2vec2-base-960h").config(), Corpus.open(data, ReadOptions()).select()
     lengths = [sample_count(clip, 16_000) for clip in clips if clip.duration <= 20]
-    plans = {"padded to 20 s": plan_buckets(lengths, 4, 1, widths=[320_000] * len(lengths))}
+    plans = {"padded to 20 s": replace(plan_buckets([320_000] * len(lengths), 4, 1), real_samples=sum(lengths))}
     plans |= {f"{count} buckets": plan_buckets(lengths, 4, count) for count in (8, 16)}
     for name, plan in plans.items():
         rows = [(plan.steps_in(bucket) * bucket.shape.rows, bucket.shape.samples) for bucket in plan.buckets]

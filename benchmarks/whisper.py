@@ -65,7 +65,7 @@ def main(data: str, dtype: str = "float32") -> None:
     for name, each in (("ours", copy.deepcopy(ours.model)), ("stock", model)):
         steps = []
         each.model.decoder.register_forward_pre_hook(lambda *_, steps=steps: steps.append(None))
-        # Without the CPU's own kernels, whose check of their kept weights is no part of decoding.
+        # Without the CPU's own kernels, whose check of the weights is no part of decoding.
         with torch.backends.mkldnn.flags(enabled=False), HostReads() as reads:
             each.generate(batch, language="en")
         print(f"{name}: {len(steps)} decoder steps, {reads.count / len(steps):.2f} host reads per step")

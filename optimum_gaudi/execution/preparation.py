@@ -38,7 +38,8 @@ class Preparation:
             return found
 
         def prepared(module: Any) -> Any:
-            children = {name: child for name, child in module._modules.items() if child is not None}
+            # A hook must get the module that it was put on.
+            children = {name: child for name, child in module.named_children() if not is_hooked(child)}
             changes = {name: new for name, child in children.items() if (new := prepared(child)) is not child}
             for name, activation in module.heavy_layers if isinstance(module, Ported) else ():
                 gelu = activation is not None and _is_gelu(getattr(module, activation))

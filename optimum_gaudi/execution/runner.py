@@ -1,5 +1,6 @@
 """Running a ported model as its plan says. Everything that is captured or compiled goes through here."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from ..log import logger
 from ..temporary import temporarily
 from .plan import ExecutionPlan
 from .preparation import Preparation
+
+_PREPARING = threading.Lock()
 
 
 class _Call(nn.Module):
@@ -70,12 +73,13 @@ class Runner:
 
     def prepare(self, autocast: torch.dtype | None = None, afresh: bool = False) -> Any:
         """The model for inference, with its weights as they are now. `afresh` keeps nothing that was made from them."""
-        if afresh:
-            self._preparation.layers.clear()
-        before = {layer for _, layer in self._preparation.layers.values()}
-        prepared = self._preparation(self.model, autocast or self.model.dtype)
-        if afresh or before != {layer for _, layer in self._preparation.layers.values()}:
-            self._inference.calls.clear()
+        with _PREPARING:
+            if afresh:
+                self._preparation.layers.clear()
+            before = {layer for _, layer in self._preparation.layers.values()}
+            prepared = self._preparation(self.model, autocast or self.model.dtype)
+            if afresh or before != {layer for _, layer in self._preparation.layers.values()}:
+                self._inference.calls.clear()
         return prepared
 
     def stateful(self, key: Any, make_state: Callable[[], Any], *methods: str) -> tuple[Any, ...]:

@@ -135,7 +135,7 @@ class GaudiTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in transformers, but True resumes from the newest whole checkpoint, or starts afresh if there is none."""
-        checkpoint = self._checkpoints.choose(resume_from_checkpoint, self._batches.identity())
+        checkpoint = self._checkpoints.choose(resume_from_checkpoint, self._batches.identity)
         remedy = memory_remedy(self._device.backend, training=True)
         with explained_if_out_of_memory(remedy), self._while_training, self._termination.listening():
             output = super().train(checkpoint, *args, **kwargs)

@@ -119,6 +119,14 @@ def test_a_sparse_edit_shows_by_itself_where_torch_tracks_it_and_else_after_refr
     assert transcriber(audio) == texts[0] != texts[1]
 
 
+def test_a_hook_gets_the_module_that_it_was_put_on(checkpoint, matmuls):
+    transcriber, seen = Transcriber.from_pretrained(checkpoint, device="cpu", dtype="float32"), []
+    layer = transcriber.model.wav2vec2.encoder.layers[1]
+    layer.register_forward_hook(lambda module, *_: seen.append(module))
+    transcriber(torch.randn(9000))
+    assert seen == [layer]
+
+
 def convolution_and_gradients(convolve, layer, hidden):
     output = convolve(hidden := hidden.to(layer.weight.dtype).requires_grad_())
     incoming = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.dtype)

@@ -13,6 +13,7 @@ from optimum_gaudi.cli import main
 from optimum_gaudi.data import utterance
 
 from ..helpers import finetune, finetune_command, tones, weights, write_corpus
+from ..whisper import write_whisper
 
 
 @pytest.fixture
@@ -71,6 +72,30 @@ def test_check_gives_the_plan_that_finetune_makes(checkpoint, corpus, tmp_path, 
         "###",
     ):
         assert line in printed
+
+
+@pytest.mark.parametrize("kind", ["ctc", "whisper"])
+def test_check_leaves_out_and_plans_as_the_models_recipe_does(checkpoint, spoiled, tmp_path, capsys, kind):
+    model = checkpoint if kind == "ctc" else write_whisper(tmp_path / "whisper")
+    assert main(
+        ["check", str(spoiled), f"--model={model}", "--per_device_train_batch_size=4", "--max_graphs=2", "--json"]
+    )
+    report = json.loads(capsys.readouterr().out)
+    flags = {"chars_to_ignore": "ж"} if kind == "ctc" else {"language": "en"}
+    results = finetune(model, spoiled, tmp_path / "out", do_train=True, do_eval=True, **flags)
+    assert (report["padding"], len(report["buckets"])) == (results["train_padding"], results["train_graphs"])
+    assert sum(bucket["clips"] for bucket in report["buckets"]) == results["train_samples"]
+
+
+def test_a_corpus_in_another_code_page_needs_only_the_flag(checkpoint, tmp_path, capsys):
+    data, text = write_corpus(tmp_path / "data", ["ab cd"], 0), "žluť"
+    (data / "metadata.csv").write_bytes(f"file_name,text\nclip00.wav,{text}\n".encode("cp1250"))
+    assert main(["check", str(data), "--max_duration_in_seconds=0.1"]) == 2
+    assert "--encoding" in capsys.readouterr().err
+    assert main(["check", str(data), "--max_duration_in_seconds=0.1", "--encoding=cp1250"]) == 0
+    assert optimum_gaudi.evaluate(checkpoint, data, encoding="cp1250")["worst"][0]["reference"] == text
+    finetune(checkpoint, data, tmp_path / "out", encoding="cp1250", vocabulary="build")
+    assert set(text) <= set(json.loads((tmp_path / "out/vocab.json").read_text(encoding="utf-8")))
 
 
 def test_finetune_lists_what_it_left_out_and_survives_what_decoding_finds(checkpoint, spoiled, tmp_path):

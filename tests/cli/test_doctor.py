@@ -31,3 +31,13 @@ def test_frozen_randomness_is_found(monkeypatch, capsys):
     monkeypatch.setattr(torch, "rand", lambda *args, **kwargs: rand(*args, **kwargs, generator=torch.Generator()))
     assert main(["doctor", "--device", "cpu"]) == 1
     assert "drew only 1 different masks" in capsys.readouterr().out
+
+
+def test_a_bridge_that_refuses_this_torch_gets_one_line(monkeypatch, capsys):
+    def refuse(name):
+        raise AssertionError("Stock PyTorch is not supported in Lazy mode.")
+
+    monkeypatch.setattr("optimum_gaudi.backends.hpu.bridge.find_spec", lambda name: True)
+    monkeypatch.setattr("optimum_gaudi.backends.hpu.bridge.import_module", refuse)
+    assert main(["doctor"]) == 2
+    assert "does not load (Stock PyTorch is not supported in Lazy mode). Use the torch" in capsys.readouterr().err

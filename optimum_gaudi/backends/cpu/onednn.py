@@ -52,13 +52,14 @@ def linear(weight: Tensor, bias: Tensor | None, gelu: bool) -> Kernel:
 def conv1d(weight: Tensor, bias: Tensor | None, gelu: bool, stride: int, padding: int, groups: int) -> Kernel:
     """`[B, C, T]` in and out, both channels-last in memory."""
     geometry, after = ([0, 0], [1, stride], [1, 1], groups), _GELU if gelu else _NOTHING
+    packed = None
 
     def convolve(hidden: Tensor) -> Tensor:
-        nonlocal weight
+        nonlocal packed
         image = as_image(padded_frames(hidden, padding))  # The kernel is half as fast again where it need not pad.
-        if not weight.is_mkldnn:  # The best layout depends on the input.
-            weight = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None], *geometry, image.shape)
-        return torch.ops.mkldnn._convolution_pointwise(image, weight, bias, *geometry, *after)[:, :, 0]
+        if packed is None:  # The best layout depends on the input.
+            packed = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None], *geometry, image.shape)
+        return torch.ops.mkldnn._convolution_pointwise(image, packed, bias, *geometry, *after)[:, :, 0]
 
     return convolve
 

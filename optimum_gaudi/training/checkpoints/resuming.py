@@ -1,7 +1,7 @@
 """Saving and resuming that survive a crash at any moment."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ class Checkpoints(TrainerCallback):
         """The record of the checkpoint that the run goes on from."""
         self._end_of_resumed_epoch: int | None = None
 
-    def choose(self, wanted: Any, identity: Mapping[str, Any]) -> str | None:
+    def choose(self, wanted: Any, identity: Callable[[], dict[str, Any]]) -> str | None:
         """The folder to resume from, given one or True. Its run must have had this `identity`."""
         args, self.resumed = self._trainer.args, {}
         if args.should_save:
@@ -39,7 +39,7 @@ class Checkpoints(TrainerCallback):
                 "to take the newest whole one."
             )
         before = record.get("run", {})
-        for name, now in identity.items():
+        for name, now in identity().items():
             if before.get(name, now) != now and not args.ignore_data_skip:
                 raise UsageError(
                     f"Cannot resume {checkpoint}: the {name} has changed from {before[name]} to {now}. Restore it, "
