@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -19,6 +20,10 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The longest tests start first, or one worker would be left alone with them."""
     items.sort(key=lambda item: item.path.name != "test_simulated_card.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks through the libraries, which takes a third of a second.
 
 
 @pytest.fixture(autouse=True)

@@ -143,11 +143,12 @@ class GaudiTrainer(Trainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
         """The micro-batches of one optimizer step. An empty one only holds a place."""
+        self._gradients.read_if_due()
         if self.control.should_training_stop:
             return [], None
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         batches = self._checkpoints.with_placeholders(batches)
-        self._gradients.begin_step(batches, self._batches)
+        self._gradients.weigh(batches, self._batches)
         return batches, count
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:

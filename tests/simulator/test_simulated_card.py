@@ -12,6 +12,7 @@ from ..helpers import RANDOMNESS, finetune_command, read_all, stock_model, stock
 from . import run_on_card
 
 ALL_KERNELS = "FusedSDPA,CTCLoss,FusedAdamW,FusedClipNorm"
+SLOW_IN_LAZY_MODE = "exact_runs or main_job or family or 20_steps or benchmark"
 COMMAND = ("-m", "optimum_gaudi")
 
 
@@ -26,7 +27,8 @@ def run_tests(*selection, **card):
 @pytest.mark.parametrize(
     ("mode", "selection"),
     [
-        pytest.param("lazy", "", id="lazy"),
+        pytest.param("lazy", f"not ({SLOW_IN_LAZY_MODE})", id="lazy"),
+        pytest.param("lazy", SLOW_IN_LAZY_MODE, id="lazy-runs", marks=pytest.mark.slow),
         pytest.param("eager", "not (family or whisper)", id="eager", marks=pytest.mark.slow),
         pytest.param("eager", "family or whisper", id="eager-other-models", marks=pytest.mark.slow),
     ],

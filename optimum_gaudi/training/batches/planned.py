@@ -97,7 +97,7 @@ class PlannedBatches(CallerBatches, TrainerCallback):
             # A later micro-batch adds to gradients that exist, which is another recipe.
             trainer.current_gradient_accumulation_steps = count = self.args.gradient_accumulation_steps
             trainer.model.zero_grad()
-            gradients.begin_step([batch] * count, self)
+            gradients.weigh([batch] * count, self)
             for _ in range(min(count, 2)):
                 trainer.training_step(trainer.model_wrapped, batch)
 

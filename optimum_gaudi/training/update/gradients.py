@@ -42,11 +42,13 @@ class Gradients:
         """Inside, steps are judged as usual but not counted."""
         return temporarily(self, "_guard", self._guard and FiniteGuard(self._trainer.accelerator, Tally()))
 
-    def begin_step(self, batches: list[Mapping[str, Any]], source: Any) -> None:
+    def read_if_due(self) -> None:
+        if self._guard and self._trainer.state.global_step % _STEPS_BETWEEN_READS == 0:
+            self._guard.read()
+
+    def weigh(self, batches: list[Mapping[str, Any]], source: Any) -> None:
         """Give each micro-batch the factor that turns the mean over batches and ranks into one batch's loss."""
         trainer, args = self._trainer, self._trainer.args
-        if self._guard and trainer.state.global_step % _STEPS_BETWEEN_READS == 0:
-            self._guard.read()
         self._weights.clear()
         head, given = static_head(trainer.model), [batch for batch in batches if batch]
         if head is None or source.has_custom_loss() or not given or args.n_gpu > 1:

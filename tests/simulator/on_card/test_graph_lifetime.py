@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(not is_lazy(), reason="about HPU graphs")
 
 @contextmanager
 def collector_at_every_chance():
-    """What exists already is set aside, which makes full collections quick, and frequent too."""
+    """What exists already is set aside, which makes full collections frequent too."""
     thresholds = gc.get_threshold()
     gc.collect()
     gc.freeze()
@@ -31,7 +31,6 @@ def collector_at_every_chance():
         yield
     finally:
         gc.set_threshold(*thresholds)
-        gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
