@@ -30,7 +30,7 @@ test: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) -m 'not slow and not long'
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest $(PARALLEL) -m slow
+	$(BIN)/python -m pytest $(PARALLEL) -m 'slow and not long'
 
 test-long: $(READY)
 	$(BIN)/python -m pytest -m long

@@ -70,6 +70,7 @@ def test_every_real_format_and_layout_is_scored(speech):
         evaluate(formats / "kaldi", lambda: transcriber, ReadOptions())
 
 
+@pytest.mark.long
 def test_whispers_batched_tokens_are_stocks_on_each_clip_alone(speech):
     stock, extractor = (
         WhisperForConditionalGeneration.from_pretrained(REAL_WHISPER),

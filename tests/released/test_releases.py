@@ -134,7 +134,10 @@ def test_a_job_goes_on_from_its_journal(stored, corpus, caplog):
     assert "Skipping 2 of 3 clips" in caplog.text and text.startswith(finished) and text.count("\n") == 3
 
 
-@pytest.mark.parametrize(("mode", "fused"), [("lazy", True), ("lazy", False), ("eager", True)])
+@pytest.mark.parametrize(
+    ("mode", "fused"),
+    [("eager", True), *(pytest.param("lazy", fused, marks=pytest.mark.long) for fused in (True, False))],
+)
 def test_a_cards_run_with_a_head_only_phase_resumes(release, checkpoint, corpus, tmp_path, mode, fused):
     require_simulator()
     flags = RUN | RANDOMNESS | {"head_only_steps": 3, "max_graphs": 1}

@@ -30,7 +30,7 @@ def run_tests(*selection, **card):
         pytest.param("lazy", f"not ({SLOW_IN_LAZY_MODE})", id="lazy"),
         pytest.param("lazy", SLOW_IN_LAZY_MODE, id="lazy-runs", marks=pytest.mark.slow),
         pytest.param("eager", "not (family or whisper)", id="eager", marks=pytest.mark.slow),
-        pytest.param("eager", "family or whisper", id="eager-other-models", marks=pytest.mark.slow),
+        pytest.param("eager", "family or whisper", id="eager-other-models", marks=pytest.mark.long),
     ],
 )
 def test_gaudi_2(mode, selection):
@@ -48,7 +48,7 @@ def test_the_main_job_with_a_published_checkpoint(speech, mode):
     [
         ("lazy", {"SIMULATED_GAUDI": "GAUDI"}),
         pytest.param("eager", {"SIMULATED_GAUDI_MISSING": ALL_KERNELS}, marks=pytest.mark.slow),
-        pytest.param("eager", {"SIMULATED_GAUDI": "GAUDI"}, marks=pytest.mark.slow),
+        pytest.param("eager", {"SIMULATED_GAUDI": "GAUDI"}, marks=pytest.mark.long),
         pytest.param("lazy", {"SIMULATED_GAUDI_MISSING": ALL_KERNELS}, marks=pytest.mark.slow),
     ],
     ids=str,
@@ -57,7 +57,7 @@ def test_cards_without_fused_kernels(mode, lack):
     run_tests("tests/simulator/on_card/test_without_kernels.py", mode=mode, **lack)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_gaudi_3():
     run_tests("tests/hardware", "-k", "not family", mode="lazy", SIMULATED_GAUDI="GAUDI3")
 
