@@ -16,7 +16,7 @@ from optimum_gaudi.ops.lengths import mask_to_lengths, zero_padding
 
 class BankConfig(PretrainedConfig):
     model_type = "bank"
-    vocab_size, pad_token_id, initializer_range = 32, 0, 0.02
+    vocab_size, initializer_range = 32, 0.02
     ctc_loss_reduction, ctc_zero_infinity = "mean", False
 
 

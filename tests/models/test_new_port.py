@@ -31,7 +31,7 @@ def features(waveform):
 
 def test_it_is_checked_trained_transcribed_and_scored(checkpoint, corpus, tmp_path, capsys):
     start, trained = shutil.copytree(checkpoint, tmp_path / "start"), tmp_path / "trained"
-    stock_class(BankConfig()).save_pretrained(start)
+    stock_class(BankConfig(pad_token_id=0)).save_pretrained(start)
     assert main(["check", str(corpus), f"--model={start}", "--json"]) == 0
     results = finetune(start, corpus, trained, max_steps=300, learning_rate=0.1, max_grad_norm=0)
     assert results["eval_wer"] == 0
@@ -48,7 +48,10 @@ def test_it_is_checked_trained_transcribed_and_scored(checkpoint, corpus, tmp_pa
 
 
 def test_a_callers_batches_are_padded_without_a_trace():
-    model, clips = adapt_model(stock_class(BankConfig())), [features(np.random.randn(n)) for n in (5000, 21_000)]
+    model, clips = (
+        adapt_model(stock_class(BankConfig(pad_token_id=0))),
+        [features(np.random.randn(n)) for n in (5000, 21_000)],
+    )
     batch = {"input_features": pad_sequence(clips, True), "labels": torch.tensor([[3, -100], [4, 5]])}
     batch["attention_mask"] = pad_sequence([torch.ones(len(clip)) for clip in clips], True)
     pad = BatchPadder(3, model)
