@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from .audio.decoders import AudioError, Decoder, open_audio
-from .audio.waveforms import Waveform, check_channel, convert, sample_count
+from .audio.parts import DAMAGED, TRUNCATED, Repairs
+from .audio.waveforms import Waveform, check_channel, convert, in_sentences, sample_count
 
 TOLERANCE_SECONDS = 0.1
 """Codecs pad, and manifests round, by less than this."""
@@ -31,15 +32,27 @@ class Utterance:
     channel: int | None = None
     label: str | None = None
     speaker: str | None = None
+    language: str | None = None
     _duration: float | None = field(default=None, init=False, compare=False, repr=False)
+    _repairs: Repairs | None = field(default=None, init=False, compare=False, repr=False)
 
     @property
     def duration(self) -> float:
         """Seconds, read from the file's header on first use."""
         if self._duration is None:
             with self._open() as decoder:
-                self._duration = self._span_in(decoder)
+                self._duration, self._repairs = self._span_in(decoder), decoder.repairs or None
         return self._duration
+
+    @property
+    def repairs(self) -> Repairs:
+        """What its header, and once it is decoded its samples, have shown to be wrong."""
+        return in_sentences(self._repairs or {}, str(self.audio))
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether its end is missing, and so presumably some of the words of its text."""
+        return self.offset is None and TRUNCATED in (self._repairs or ())
 
     def trust_stated_duration(self) -> None:
         """Take the manifest's word, where it gives one, so that the file stays closed until it is decoded."""
@@ -57,12 +70,19 @@ class Utterance:
             self._duration = span if self._duration is None else self._duration
             if span > self._duration + TOLERANCE_SECONDS:
                 raise AudioError(f"{self.audio} is {span:.2f} s long, not {self._duration:g} s. Correct the manifest.")
-            frames = decoder.blocks(round((self.offset or 0) * decoder.rate))
-            left = sample_count(self, sampling_rate)
-            for block in convert(frames, decoder.rate, sampling_rate, self.channel, str(self.audio)):
+            left, repairs = sample_count(self, sampling_rate), decoder.repairs
+            for block in convert(
+                decoder.blocks(self.offset or 0), sampling_rate, self.channel, str(self.audio), repairs
+            ):
                 yield block[:left]
                 if (left := left - len(block)) <= 0:
                     break
+            if (missing := left / sampling_rate) > TOLERANCE_SECONDS:
+                repairs.pop(DAMAGED, None)
+                repairs[TRUNCATED] = (
+                    f"ends after {self._duration - missing:.2f} s of the {self._duration:.2f} s stated."
+                )
+            self._repairs = repairs or None
 
     def _open(self) -> AbstractContextManager[Decoder]:
         return open_audio(self.audio, self.audio) if isinstance(self.audio, str) else self.audio.open()

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -67,15 +68,18 @@ class Engine:
         lengths = [sample_count(clip, self.sampling_rate) for clip in clips]
         self.runner.model.eval()
         self._prepare(lengths)
-        self.usage = Usage()
+        self.usage, warn_once = Usage(), cache(partial(logger.warning, "%s"))
         for group in self._groups(lengths):
             short = [index for index in group if lengths[index] <= self.longest_row]
             results = dict(zip(short, self._transcribe_short([clips[index] for index in short]), strict=True))
             for index in group:
                 try:
-                    yield results.get(index) or self._transcribe_long(clips[index])
+                    result = results.get(index) or self._transcribe_long(clips[index])
                 except AudioError as error:
-                    yield error
+                    result = error
+                for repair in clips[index].repairs.values():
+                    warn_once(repair)
+                yield result
 
     def _prepare(self, lengths: Sequence[int]) -> None:
         """Choose the shapes for clips of these lengths, and warm them up."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..data.audio.parts import TRUNCATED
 from ..data.corpora.corpus import Corpus, ReadOptions
 from ..data.corpora.screening import (
     MAX_TRAINING_SECONDS,
@@ -14,6 +15,7 @@ from ..data.corpora.screening import (
     misstated,
     place_of,
     refuse_if_mostly_unreadable,
+    repaired,
     unfit,
     unreadable,
     without,
@@ -111,6 +113,8 @@ def screened(train: list[Utterance], evaluation: list[Utterance], data: CorpusAr
         refuse_if_mostly_unreadable(part, found, share=0.51)
         clips.leave_out(found, of_evaluation_too=True)
     clips.leave_out(unfit(clips.train + clips.evaluation, options.needs), of_evaluation_too=True)
+    if options.needs == "text":
+        clips.leave_out(each for each in repaired(clips.train) if each.clip.is_cut_short and each.problem == TRUNCATED)
 
     found = list(misstated(clips.train))
     if 2 * len(found) > len(clips.train):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +97,10 @@ class Recipe(Task):
         clips.leave_out(misfits, of_evaluation_too=self.screens_evaluation)
         datasets = []
         for phase, part in (("Training", clips.train), ("Evaluation", clips.evaluation)):
-            datasets.append(dataset := self.dataset(part, [labels[id(clip)] for clip in part]) if part else None)
+            dataset = self.dataset(part, [labels[id(clip)] for clip in part]) if part else None
+            if dataset is not None and part is clips.train and self.options.needs == "text":
+                dataset = replace(dataset, whole_only=True)
+            datasets.append(dataset)
             if dataset is not None:
                 plan = plan_dataset(dataset, self.args, training=part is clips.train)
                 logger.info("%s: %s", phase, plan.describe(dataset.sampling_rate))

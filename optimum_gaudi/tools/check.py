@@ -42,7 +42,7 @@ def check(data: Any, model: str | None, options: ReadOptions, split: str | None,
     usable = without(readable, findings)
     findings += screening.misstated(usable)
     faults, digests = screening.decode_all(usable, frontend.sampling_rate, threads)
-    findings += faults
+    findings += [*faults, *screening.repaired(usable)]
     findings += screening.repeated([clip for clip in usable if id(clip) in digests], lambda clip: digests[id(clip)])
     findings += (Finding(clip, "with an empty transcript") for clip in usable if clip.text == "")
     labels = recipe.draft_labels(checkpoint, [clip.text or "" for clip in usable]) if checkpoint else [()] * len(usable)

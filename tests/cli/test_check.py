@@ -108,9 +108,10 @@ def test_finetune_lists_what_it_left_out_and_survives_what_decoding_finds(checkp
         ("clip03", "unreadable"),
         ("clip04", "not as long as the manifest says"),
         ("clip05", "too short for their transcript"),
+        ("clip10", "truncated"),
         ("clip19", "also in the evaluation split"),
     ]
-    assert (results["train_samples"], results["eval_samples"], results["nonfinite_steps"]) == (13, 2, 0)
+    assert (results["train_samples"], results["eval_samples"], results["nonfinite_steps"]) == (12, 2, 0)
 
 
 def test_trusted_durations_open_no_file_and_a_corpus_of_missing_files_still_stops(

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,13 +12,15 @@ import soxr
 from numpy.typing import NDArray
 
 from ...errors import UsageError
-from .decoders import AudioError, Frames, check_format
+from .decoders import AudioError, check_format
+from .parts import BLOCK, Block, Frames, Repairs
 
 Waveform = NDArray[np.float32]
 
 # Beyond this, the shorter axis of an array is more likely a batch.
 _MAX_ARRAY_CHANNELS = 16
-_BLOCK = 1 << 16
+# Unrelated channels keep all their power when they are added up, and opposite ones lose it.
+_CANCELLED_SHARE, _AUDIBLE_POWER, _FEWEST_SAMPLES = 0.05, 1e-8, 256
 
 
 class Clip(Protocol):
@@ -27,6 +31,10 @@ class Clip(Protocol):
 
     @property
     def duration(self) -> float: ...
+
+    @property
+    def repairs(self) -> Repairs:
+        """What reading it has shown to be wrong so far, in whole sentences."""
 
     def blocks(self, sampling_rate: int) -> Iterator[Waveform]:
         """The audio piece by piece, at most `sample_count` samples in all."""
@@ -42,18 +50,37 @@ def load(clip: Clip, sampling_rate: int) -> Waveform:
 
 
 def convert(
-    blocks: Iterable[Frames], source_rate: int, target_rate: int, channel: int | None, name: str
+    blocks: Iterable[Block], target_rate: int, channel: int | None, name: str, repairs: Repairs
 ) -> Iterator[Waveform]:
     """One channel of `blocks`, or by default their mean, resampled."""
-    resampler = None if source_rate == target_rate else soxr.ResampleStream(source_rate, target_rate, 1)
-    for block in blocks:
-        check_channel(channel, block.shape[1], name)
-        mono = block.mean(axis=1) if channel is None and block.shape[1] > 1 else block[:, channel or 0]
-        if not np.isfinite(mono).all():
-            raise AudioError(f"{name} holds NaN or infinite samples. Export the audio again, or leave it out.")
-        yield mono if resampler is None else resampler.resample_chunk(np.ascontiguousarray(mono))
-    if resampler is not None:
-        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+    for rate, run in groupby(blocks, itemgetter(1)):
+        check_format(rate, 1, name)
+        resampler = None if rate == target_rate else soxr.ResampleStream(rate, target_rate, 1)
+        for frames, _ in run:
+            check_channel(channel, frames.shape[1], name)
+            if not np.isfinite(frames if channel is None else frames[:, channel]).all():
+                raise AudioError(f"{name} holds NaN or infinite samples. Export the audio again, or leave it out.")
+            mono = _mixed(frames, repairs) if channel is None and frames.shape[1] > 1 else frames[:, channel or 0]
+            yield mono if resampler is None else resampler.resample_chunk(np.ascontiguousarray(mono))
+        if resampler is not None:
+            yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _mixed(frames: Frames, repairs: Repairs) -> Waveform:
+    """The mean of the channels, or where they cancel each other the first that is loud."""
+    mean, problem = frames.mean(axis=1), "with channels that cancel"
+    if len(frames) < _FEWEST_SAMPLES and problem not in repairs:
+        return mean
+    powers, together = np.einsum("ij,ij->j", frames, frames), np.einsum("i,i", mean, mean) * frames.shape[1] ** 2
+    if powers.sum() <= _AUDIBLE_POWER * len(frames) or together >= _CANCELLED_SHARE * powers.sum():
+        return mean
+    loud = int(np.argmax(powers >= powers.max() / 2))
+    repairs.setdefault(problem, f"has channels that cancel each other when mixed. Channel {loud} is heard there.")
+    return frames[:, loud]
+
+
+def in_sentences(repairs: Repairs, name: str) -> Repairs:
+    return {problem: f"{name} {detail}" for problem, detail in repairs.items()}
 
 
 def check_channel(channel: int | None, channels: int, name: str) -> None:
@@ -69,6 +96,7 @@ class ArrayClip:
     frames: Frames
     sampling_rate: int
     channel: int | None = None
+    _repairs: Repairs = field(default_factory=dict)
 
     @classmethod
     def from_array(cls, id: str, array: Any, sampling_rate: int, channel: int | None = None) -> "ArrayClip":
@@ -99,6 +127,11 @@ class ArrayClip:
     def duration(self) -> float:
         return len(self.frames) / self.sampling_rate
 
+    @property
+    def repairs(self) -> Repairs:
+        return in_sentences(self._repairs, self.id)
+
     def blocks(self, sampling_rate: int) -> Iterator[Waveform]:
-        pieces = (self.frames[first : first + _BLOCK] for first in range(0, len(self.frames), _BLOCK))
-        return convert(pieces, self.sampling_rate, sampling_rate, self.channel, self.id)
+        firsts = range(0, len(self.frames), BLOCK)
+        pieces = (Block(self.frames[first : first + BLOCK], self.sampling_rate) for first in firsts)
+        return convert(pieces, sampling_rate, self.channel, self.id, self._repairs)

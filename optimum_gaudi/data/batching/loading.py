@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...models.frontend import Frontend
 from ..audio.decoders import AudioError
+from ..audio.parts import TRUNCATED
 from ..audio.waveforms import Clip, Waveform, load, sample_count
 from .buckets import BucketPlan, Shape, plan_buckets
 from .threads import prefetched, side_by_side
@@ -40,6 +41,7 @@ class Row(NamedTuple):
     labels: Sequence[int]
     problem: str | None = None
     """Why the clip could not be decoded. The row is then as empty as filler."""
+    repairs: Sequence[str] = ()
 
 
 class BucketSampler(Sampler[list[Slot]]):
@@ -78,6 +80,8 @@ class SpeechDataset(Dataset[Row]):
     labels: Sequence[Sequence[int]] | None = None
     max_seconds: float = math.inf
     """Longer utterances are cropped."""
+    whole_only: bool = False
+    """If so, an utterance that turns out to be cut short counts as one that cannot be decoded."""
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -108,17 +112,21 @@ class SpeechDataset(Dataset[Row]):
     def __getitem__(self, slot: Slot) -> Row:
         if slot.clip == FILLER:
             return self._row(slot, _SILENCE)
+        clip: Any = self._cropped(self.clips[slot.clip], slot.crop)
         try:
-            waveform = load(self._cropped(self.clips[slot.clip], slot.crop), self.sampling_rate)
+            waveform = load(clip, self.sampling_rate)
+            if self.whole_only and clip.is_cut_short:
+                raise AudioError(clip.repairs[TRUNCATED])
         except AudioError as error:
             return self._row(slot, _SILENCE)._replace(problem=str(error))
-        return self._row(slot, waveform, [] if self.labels is None else self.labels[slot.clip])
+        row = self._row(slot, waveform, [] if self.labels is None else self.labels[slot.clip])
+        return row._replace(repairs=tuple(clip.repairs.values()))
 
     def __getitems__(self, slots: Sequence[Slot]) -> list[Row]:
         return side_by_side(self.__getitem__, slots)
 
     def collate(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """Model inputs padded to the rows' shape, under "clips" each row's index, and any "problems" by index."""
+        """Model inputs padded to the rows' shape, under "clips" each row's index, and any "problems" and "repairs"."""
         shape = rows[0].slot.shape
         batch: dict[str, Any] = self.frontend.collate([row.features for row in rows], shape.samples)
         batch["clips"] = torch.tensor([row.slot.clip for row in rows])
@@ -127,8 +135,11 @@ class SpeechDataset(Dataset[Row]):
             for padded, row in zip(labels, rows, strict=True):
                 padded[: len(row.labels)] = row.labels
             batch["labels"] = torch.from_numpy(labels)
-        problems = {row.slot.clip: row.problem for row in rows if row.problem}
-        return batch | ({"problems": problems} if problems else {})
+        notes = {
+            "problems": {row.slot.clip: row.problem for row in rows if row.problem},
+            "repairs": [repair for row in rows for repair in row.repairs],
+        }
+        return batch | {name: note for name, note in notes.items() if note}
 
     def filler_batch(self, shape: Shape, waveforms: Sequence[Waveform] = ()) -> dict[str, Tensor]:
         """A batch of `shape` with none of the clips in it. `waveforms` take its first rows."""

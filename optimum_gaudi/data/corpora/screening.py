@@ -87,9 +87,14 @@ def unfit(clips: Iterable[Utterance], needs: str | None) -> Iterator[Finding]:
             yield Finding(clip, f"without a {needs}", f"The corpus gives it no {needs}.")
 
 
+def repaired(clips: Iterable[Utterance]) -> Iterator[Finding]:
+    """What reading the clips has shown so far."""
+    return (Finding(clip, problem, detail) for clip in clips for problem, detail in clip.repairs.items())
+
+
 def misstated(clips: Iterable[Utterance]) -> Iterator[Finding]:
     for clip in clips:
-        if (stated := clip.stated_duration) is not None and clip.offset is None:
+        if (stated := clip.stated_duration) is not None and clip.offset is None and not clip.is_cut_short:
             allowed = TOLERANCE_SECONDS if stated % 1 else 1  # Whole seconds are taken to be rounded.
             if abs(stated - clip.duration) > allowed:
                 detail = f"Its duration is {clip.duration:.2f} s, not {stated:g} s."
@@ -116,17 +121,13 @@ def decode_all(clips: Sequence[Utterance], rate: int, threads: int) -> tuple[lis
     """Decodes every clip. Returns what is wrong, and by each sound clip's `id()` a digest of its samples."""
 
     def inspect(clip: Utterance) -> Finding | bytes:
-        digest, samples, low, high = hashlib.sha256(), 0, np.inf, -np.inf
+        digest, low, high = hashlib.sha256(), np.inf, -np.inf
         try:
             for block in filter(len, clip.blocks(rate)):
                 digest.update(block.tobytes())
-                samples, low, high = samples + len(block), min(low, block.min()), max(high, block.max())
+                low, high = min(low, block.min()), max(high, block.max())
         except AudioError as error:
             return Finding(clip, "not finite" if "NaN" in str(error) else "unreadable", str(error))
-        if (seconds := samples / rate) < clip.duration - TOLERANCE_SECONDS:
-            return Finding(
-                clip, "truncated", f"It ends after {seconds:.2f} s of the {clip.duration:.2f} s in its header."
-            )
         return (
             Finding(clip, "silent", "No sample differs audibly from the rest.")
             if high - low < _SILENCE

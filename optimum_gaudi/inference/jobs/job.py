@@ -6,7 +6,7 @@ from tqdm.auto import tqdm
 
 from ...data.audio.decoders import AudioError
 from ...data.corpora.screening import Finding, refuse_if_mostly_unreadable, unreadable, without
-from ...data.utterance import TOLERANCE_SECONDS, Utterance
+from ...data.utterance import Utterance
 from ...log import logger
 from ..engine import Engine
 from ..transcript import Transcript
@@ -34,10 +34,6 @@ class Job:
                 if isinstance(result, AudioError):
                     self._fail(Finding(clip, "unreadable", str(result)))
                     continue
-                if result.duration < clip.duration - TOLERANCE_SECONDS:
-                    logger.warning(
-                        "%s ends after %.2f s of the %.2f s in its header.", clip.audio, result.duration, clip.duration
-                    )
                 yield clip, result
 
     def _fail(self, finding: Finding) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ...data.batching.buckets import BucketPlan, Shape
 from ...data.batching.loading import FILLER, BucketLoader, BucketSampler, SpeechDataset
 from ...errors import UsageError, first_line, some_of
 from ...execution.warm_up import warm_up
+from ...log import logger
 from ...models.port import unwrapped
 from ..arguments import GaudiTrainingArguments
 from ..checkpoints.termination import with_steadfast_workers
@@ -28,6 +29,7 @@ DEFAULT_BUCKETS = 8
 # Evaluation keeps clips of any length. A batch of longer ones than this gets fewer rows.
 _EVALUATION_SECONDS_PER_ROW = 30
 _TOLERATED_BAD_CLIPS = 10
+_NOTES = ("clips", "problems", "repairs")
 
 
 def check_reporting(task: Task, args: GaudiTrainingArguments) -> None:
@@ -58,6 +60,7 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         for callback in (self._audio_rate, self, task, ProgressBarCallback(trainer.callback_handler.callbacks)):
             trainer.add_callback(callback)
         self._clips_met = self._bad_clips_met = 0
+        self._warn_once = cache(partial(logger.warning, "%s"))
         self._warm_shapes: set[tuple[bool, Shape]] = set()
         self._results: list[tuple[int, Any]] = []
         self._losses: list[tuple[float, int]] = []
@@ -151,7 +154,7 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         return False
 
     def _without_notes(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return {name: batch[name] for name in batch if name not in ("clips", "problems")} | dict(self.task.extra_inputs)
+        return {name: batch[name] for name in batch if name not in _NOTES} | dict(self.task.extra_inputs)
 
     def _loader(self, dataset: SpeechDataset, plan: BucketPlan, seed: int | None) -> BucketLoader:
         # Not prepared by accelerate: the sampler shards, and filler rows replace its repeated clips.
@@ -178,6 +181,8 @@ class PlannedBatches(CallerBatches, TrainerCallback):
 
     def _report_problems(self, dataset: SpeechDataset, batch: Mapping[str, Any]) -> None:
         self._clips_met += int((batch["clips"] != FILLER).sum())
+        for repair in batch.get("repairs", ()):
+            self._warn_once(repair)
         for index, problem in batch.get("problems", {}).items():
             self.task.on_bad_clip(dataset.clips[index], problem)
             self._bad_clips_met += 1

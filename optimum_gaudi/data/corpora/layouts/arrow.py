@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ....errors import UsageError, first_line, import_extra
-from ...audio.decoders import AudioError, Decoder, Frames, open_audio
+from ...audio.decoders import AudioError, Decoder, open_audio
+from ...audio.parts import Block, Repairs
 from ...audio.waveforms import ArrayClip
 from ...text.tables import Table, column_key
 from ...utterance import Utterance
@@ -133,6 +134,7 @@ class _Samples:
     def __init__(self, clip: ArrayClip) -> None:
         self._frames, self.rate, self.channels = clip.frames, clip.sampling_rate, clip.frames.shape[1]
         self.seconds = clip.duration
+        self.repairs: Repairs = {}
 
-    def blocks(self, first: int) -> Iterator[Frames]:
-        yield self._frames[first:]
+    def blocks(self, start: float) -> Iterator[Block]:
+        yield Block(self._frames[round(start * self.rate) :], self.rate)

@@ -1,0 +1,228 @@
+"""Decoding with PyAV, by the container's clock: what is missing or damaged becomes silence of its length."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import Any
+
+import av
+import numpy as np
+from av.stream import Disposition
+
+from .parts import BLOCK, DAMAGED, TRUNCATED, Block, Repairs, Stretch, silence
+
+# FFmpeg also opens playlists, which name other files and URLs. These hold their own audio.
+_CONTAINERS = "mov,matroska,avi,asf,flv,mpeg,mpegts,aac,ac3,eac3,amr,ape,wv,mp3,ogg,wav,flac,caf,aiff"
+# Frame after frame, with no clock and no index.
+_BARE = ("mp3", "aac", "ac3", "eac3")
+_ADTS_RATES = (96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000, *[7350] * 4)
+# In seconds.
+_JITTER, _PRIMING, _SETTLING, _MARK_SPACING = 0.05, 0.1, 1.0, 2.0
+_LONGEST_STEP_BACK, _LONGEST_GAP, _MOST_SILENCE = 0.5, 3600.0, 86_400.0
+_RETRIES = 100
+
+
+class Track:
+    """The audio track that a player would choose. Building one reads the packets' times, and decodes nothing."""
+
+    def __init__(self, part: Stretch, to_the_end: bool = False, trusting: bool = True) -> None:
+        """`to_the_end` ignores a WAV file's stated size. Unless `trusting`, so is an MP4 file's stated length."""
+        self._part, self._options = part, {"ignore_length": "1"} if to_the_end else {}
+        self._mark_times, self._mark_bytes, self._has_jumps = array("d"), array("q"), False
+        self.repairs: Repairs = {}
+        with self._open(part) as (container, stream):
+            self._kind = container.format.name.partition(",")[0]
+            self.rate, self.channels = stream.rate, stream.layout.nb_channels
+            if (count := len(container.streams.audio)) > 1:
+                number = [each.index for each in container.streams.audio].index(stream.index) + 1
+                self.repairs["with several audio tracks"] = f"has {count} audio tracks. Only number {number} is heard."
+            first = _seconds(stream.start_time, stream)
+            if self._kind == "matroska" and 0 < first < _PRIMING:  # FFmpeg may have passed over the first packet.
+                with self._open(part) as again:
+                    first = next((_seconds(packet.pts, stream) for packet in _packets(*again, {})), first)
+            earliest = min(_seconds(each.start_time, each) for each in container.streams if _is_timed(each, stream))
+            earliest = 0.0 if self._kind in ("mov", "matroska") else earliest
+            if self._kind in ("mov", "matroska", "ogg"):
+                first = max(first, 0.0)  # What lies before is the encoder's delay, which decoding drops.
+            self._origin = earliest if _PRIMING <= first - earliest <= _LONGEST_GAP else first
+            if self._kind == "mov" and stream.duration and trusting:
+                self.seconds = _seconds(stream.duration, stream) + (first - self._origin)
+            else:
+                self.seconds = self._measure(container, stream)
+
+    def blocks(self, start: float, repairs: Repairs) -> Iterator[Block]:
+        """From the second `start` on. Damage that decoding meets there is added to `repairs`."""
+        mark = bisect_right(self._mark_times, start - _SETTLING) - 1
+        if mark > 0:
+            with self._open(self._part.cut(self._mark_bytes[mark]), self._kind) as (container, stream):
+                time = self._mark_times[mark]
+                yield from self._decode(self._timed(container, stream, {}, time), stream, time, start, repairs)
+            return
+        if start > _SETTLING and self._kind not in _BARE and not self._has_jumps:
+            with self._open(self._part) as (container, stream):
+                with suppress(av.FFmpegError):
+                    container.seek(int((self._origin + start - _SETTLING) / stream.time_base), stream=stream)
+                packets = self._timed(container, stream, {}, None)
+                if (landed := next(packets, None)) and landed[0].pts is not None and landed[1] <= start:
+                    yield from self._decode(chain([landed], packets), stream, None, start, repairs)
+                    return
+        with self._open(self._part) as (container, stream):
+            yield from self._decode(self._timed(container, stream, repairs, 0.0), stream, 0.0, start, repairs)
+
+    @contextmanager
+    def _open(self, part: Stretch, kind: str | None = None) -> Iterator[tuple[Any, Any]]:
+        options = {"format_whitelist": _CONTAINERS, **self._options}
+        try:
+            with part.open() as file, av.open(file, "r", kind, options, metadata_errors="ignore") as container:
+                if not (streams := [each for each in container.streams.audio if each.codec_context is not None]):
+                    raise OSError("it has no audio track")
+                yield container, next((each for each in streams if Disposition.default in each.disposition), streams[0])
+        except av.FFmpegError as error:
+            raise OSError(error.strerror) from error
+
+    def _measure(self, container: Any, stream: Any) -> float:
+        is_bare, end, others_end = self._kind in _BARE, 0.0, [0.0]
+        for packet, time, length in self._timed(container, stream, self.repairs, -self._origin * is_bare, others_end):
+            end = max(end, time + length)
+            if is_bare and packet.pos is not None and time >= _MARK_SPACING * len(self._mark_times):
+                self._mark_times.append(time)
+                self._mark_bytes.append(packet.pos)
+        if self._kind in ("matroska", "flv") and container.duration:
+            stated, reached = container.duration / av.time_base, max(end + self._origin, others_end[0])
+            if stated - reached > 2 * _PRIMING:
+                self.repairs[TRUNCATED] = f"ends after {reached:.2f} s of the {stated:.2f} s in its header."
+            elif len(container.streams) == 1 and abs(stated - end) < _PRIMING:
+                return stated
+        return round(end, 9)
+
+    def _timed(
+        self, container: Any, stream: Any, repairs: Repairs, end: float | None, others_end: list[float] | None = None
+    ) -> Iterator[tuple[Any, float, float]]:
+        """Each packet, when it is played, and for how long. What came before ended at `end`, if that is known."""
+        tick, shift, silence = float(stream.time_base), -self._origin, 0.0
+        for packet in _packets(container, stream if others_end is None else list(container.streams), repairs):
+            if packet.stream_index != stream.index:
+                if others_end and packet.pts is not None:
+                    others_end[0] = max(others_end[0], _seconds(packet.pts + (packet.duration or 0), packet))
+                continue
+            length, time = (packet.duration or 0) * tick, end or 0.0
+            if self._kind == "aac" and packet.size > 6:  # FFmpeg keeps the first frame's rate.
+                header = memoryview(packet)
+                length = 1024 * (1 + header[6] % 4) / _ADTS_RATES[header[2] >> 2 & 15]
+            elif self._kind not in _BARE and packet.pts is not None:
+                time = packet.pts * tick + shift
+                if end is not None and not -_LONGEST_STEP_BACK <= time - end <= _LONGEST_GAP:
+                    repairs.setdefault("with a clock that jumps", f"has a clock that jumps at {end:.2f} s. It runs on.")
+                    time, shift, self._has_jumps = end, shift + end - time, True
+                if (silence := silence + max(time - (time if end is None else end), 0)) > _MOST_SILENCE:
+                    raise OSError("its gaps add up to more than a day")
+            yield packet, time, length
+            end = time + length
+
+    def _decode(
+        self,
+        packets: Iterator[tuple[Any, float, float]],
+        stream: Any,
+        position: float | None,
+        start: float,
+        repairs: Repairs,
+    ) -> Iterator[Block]:
+        """`position` is the time of the next sample, or None until a packet tells it."""
+        codec, tick, is_bare = stream.codec_context, float(stream.time_base), self._kind in _BARE
+        if is_exact := self._kind == "flac":  # Other codecs' strict modes refuse files that every player plays.
+            codec.options = {"err_detect": "crccheck+explode"}
+        batch, failure, has_begun, shift = _Batch(start), None, False, 0.0
+        tolerance = 1e-4 if is_exact else _JITTER
+        for packet, time, length in chain(packets, [(None, 0.0, 0.0)]):
+            if packet is not None and time + length < start - 2 * _SETTLING - _MARK_SPACING:
+                position = time + length if is_bare else None
+                continue
+            try:
+                frames = codec.decode(packet)
+            except av.FFmpegError as error:
+                frames, failure, tolerance = [], error, 1e-4
+            is_corrupt = packet is not None and packet.is_corrupt and self._kind != "wav"  # Whose last one is short.
+            if packet is not None and (is_corrupt or (failure and not frames)) and time + length > start:
+                repairs.setdefault(DAMAGED, _damage_at(time))
+            if packet is not None and packet.pts is not None:
+                shift = time - packet.pts * tick
+            for frame in frames:
+                if is_bare:
+                    due = time if failure else position
+                else:
+                    due = position if frame.pts is None else frame.pts * tick + shift
+                position = (time if due is None else due) if position is None else position
+                if due is not None and abs(due - position) > tolerance:
+                    if is_exact and due > start:
+                        repairs.setdefault(DAMAGED, _damage_at(position))
+                    elif has_begun and not failure and max(due, position) > start:
+                        repairs.setdefault("with gaps", f"skips from {position:.2f} s to {due:.2f} s. Times hold.")
+                    yield from batch.move(position, due, frame)
+                    position = due
+                yield from batch.add(position, frame)
+                position += frame.samples / frame.sample_rate
+                failure, has_begun, tolerance = None, True, 1e-4 if is_exact else _JITTER
+        if failure and not has_begun and not start:
+            raise failure
+        yield from batch.flush()
+
+
+class _Batch:
+    """Gathers frames into blocks, without what lies before `start` or has been given out already."""
+
+    def __init__(self, start: float) -> None:
+        self._done, self._form, self._held, self._samples = start, None, list[Any](), 0
+
+    def add(self, time: float, frame: Any) -> Iterator[Block]:
+        if (form := (frame.sample_rate, frame.layout.name, frame.format.name)) != self._form:
+            yield from self.flush()
+            # Packed samples: PyAV mishandles planar frames of eight channels or more.
+            self._form, self._converter = form, av.AudioResampler("flt", frame.layout, frame.sample_rate)  # type: ignore[assignment]
+            self._rate, self._channels = frame.sample_rate, frame.layout.nb_channels
+        skipped = max(round((self._done - time) * self._rate), 0)
+        for piece in self._converter.resample(frame) if skipped < frame.samples else ():
+            self._held.append(piece.to_ndarray().reshape(-1, self._channels)[skipped:])
+            self._samples += len(self._held[-1])
+        if self._samples >= BLOCK // 4:
+            yield from self.flush()
+
+    def move(self, position: float, due: float, frame: Any) -> Iterator[Block]:
+        """The clock says `due` where the samples so far reach `position`."""
+        yield from self.flush()
+        self._done = max(self._done, position)
+        yield from silence(due - self._done, frame.sample_rate, frame.layout.nb_channels)
+
+    def flush(self) -> Iterator[Block]:
+        if self._held:
+            held, self._held, self._samples = self._held, [], 0
+            yield Block(np.concatenate(held), self._rate)
+
+
+def _packets(container: Any, streams: Any, repairs: Repairs) -> Iterator[Any]:
+    failures = 0
+    while failures < _RETRIES:
+        try:
+            for packet in container.demux(streams):
+                if packet.size:
+                    failures = 0
+                    yield packet
+            return
+        except (av.FFmpegError, IndexError):  # The latter where a track appears that the header did not list.
+            repairs.setdefault(DAMAGED, "is damaged. What cannot be read is skipped.")
+            failures += 1
+
+
+def _damage_at(time: float) -> str:
+    return f"is damaged at {max(time, 0):.2f} s. What cannot be decoded is heard as silence."
+
+
+def _seconds(ticks: int | None, owner: Any) -> float:
+    return float((ticks or 0) * (owner.time_base or 0))
+
+
+def _is_timed(stream: Any, chosen: Any) -> bool:
+    """Whether it starts the clock. A cover picture does not."""
+    is_moving = stream.type in ("audio", "video") and Disposition.attached_pic not in stream.disposition
+    return stream.index == chosen.index or (is_moving and stream.start_time is not None)
