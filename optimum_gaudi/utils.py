@@ -1,10 +1,13 @@
 """Helpers for scripts."""
 
+import os
+import warnings
+
 from packaging.version import Version
 
 from .version import __version__
 
-__all__ = ["check_min_version", "set_seed"]
+__all__ = ["check_min_version", "set_seed", "warn0"]
 
 
 def check_min_version(min_version: str) -> None:
@@ -21,3 +24,9 @@ def set_seed(seed: int) -> None:
     import transformers  # Late: scripts import this module before they set the bridge's mode.
 
     transformers.set_seed(seed)
+
+
+def warn0(message: str, category: type[Warning] = UserWarning) -> None:
+    """`warnings.warn`, in the first process only."""
+    if os.environ.get("RANK", "0") == "0":
+        warnings.warn(message, category, stacklevel=2)

@@ -1,11 +1,12 @@
 """What every ported model shares: the class swap, its options, and the contract of a static head."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,21 @@ from .frontend import Frontend
 
 Task = Literal["ctc", "seq2seq", "classification", "pretraining"]
 FUSED_SDPA = "gaudi_fused_sdpa"
+_OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
+_Forward = TypeVar("_Forward", bound=Callable[..., Any])
+
+
+def passing_on(*names: str) -> Callable[[_Forward], _Forward]:
+    """Name, in a forward's signature, keywords that its `**` takes. Trainer and `generate` drop those not named."""
+
+    def name_them(forward: _Forward) -> _Forward:
+        *named, rest = (signature := inspect.signature(forward)).parameters.values()
+        added = (name for name in (*_OUTPUT_FLAGS, *names) if name not in signature.parameters)
+        named += (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in added)
+        forward.__signature__ = signature.replace(parameters=[*named, rest])  # type: ignore[attr-defined]
+        return forward
+
+    return name_them
 
 
 class Ported:

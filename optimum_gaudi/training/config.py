@@ -44,7 +44,7 @@ class GaudiConfig:
     @classmethod
     def from_pretrained(
         cls,
-        pretrained_model_name_or_path: str | os.PathLike[str],
+        pretrained_model_name_or_path: str | os.PathLike[str] | None,
         *,
         cache_dir: str | None = None,
         revision: str | None = None,
@@ -52,7 +52,13 @@ class GaudiConfig:
         local_files_only: bool = False,
         **overrides: Any,
     ) -> "GaudiConfig":
-        """Read a JSON file, a folder that holds gaudi_config.json, or a repository on the Hugging Face Hub."""
+        """Read a JSON file, a folder that holds gaudi_config.json, or a repository on the Hugging Face Hub.
+
+        None, as scripts pass without --gaudi_config_name, gives the fused optimizer and clipping.
+        """
+        if pretrained_model_name_or_path is None:
+            defaults: dict[str, Any] = {"use_fused_adam": True, "use_fused_clip_norm": True}
+            return cls(**defaults | overrides)
         name = os.fspath(pretrained_model_name_or_path)
         file = Path(name, GAUDI_CONFIG_NAME) if os.path.isdir(name) else Path(name)
         try:

@@ -13,6 +13,7 @@ from ...ops.classes import cross_entropy
 from ...ops.lengths import lengths_to_mask
 from ...ops.pooling import mean_over_time
 from ...ops.precision import at_least_float32, full_precision
+from ..port import passing_on
 from .backbone import Head
 
 
@@ -21,6 +22,7 @@ class Classifier(Head):
 
     labels_per = "clip"
 
+    @passing_on()
     def forward(
         self,
         input_values: Tensor,

@@ -5,10 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from ..ctc import CTCHead
+from ..port import passing_on
 from .backbone import Head
 
 
 class ForCTC(Head, CTCHead):
+    @passing_on()
     def forward(
         self,
         input_values: Tensor,

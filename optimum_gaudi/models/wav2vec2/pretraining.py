@@ -15,7 +15,7 @@ from ...ops.contrastive import contrastive_loss, perplexity, sample_negatives_in
 from ...ops.lengths import full_lengths, lengths_to_mask
 from ...ops.precision import at_least_float32, full_precision
 from ..masking import sample_mask
-from ..port import Ported
+from ..port import Ported, passing_on
 from .backbone import Head
 from .geometry import encoder_lengths, sample_lengths
 
@@ -64,6 +64,8 @@ class GumbelVectorQuantizer(Ported):
         codebook = self.codevectors.reshape(self.num_groups, self.num_vars, -1)
         chosen = torch.bmm(choice.flatten(0, 1).transpose(0, 1).to(codebook.dtype), codebook)
         vectors = chosen.transpose(0, 1).reshape(*hidden_states.shape[:2], -1)
+        if codebook.dtype != self.weight_proj.weight.dtype:  # It stays fp32 in a model that is built in another dtype.
+            vectors = vectors.to(logits.dtype)
         return (vectors, usage, codes) if return_codes else (vectors, usage)
 
     def _apply(self, change: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -90,6 +92,7 @@ class ForPreTraining(Head):
         "output_hidden_states",
     )
 
+    @passing_on()
     def forward(
         self,
         input_values: Tensor,

@@ -15,11 +15,14 @@ from ...errors import UsageError
 from ...ops.classes import cross_entropy
 from ...ops.lengths import mask_to_lengths
 from ..masking import sample_mask
-from ..port import PortedModel, StaticHead
+from ..port import PortedModel, StaticHead, passing_on
 from .generation import StaticGeneration
+
+_HEAD_MASKS = ("head_mask", "decoder_head_mask", "cross_attn_head_mask")
 
 
 class Model(PortedModel):
+    @passing_on(*_HEAD_MASKS, "cache", "past_key_values", "use_cache", "cache_position")
     def forward(
         self,
         input_features: Tensor | None = None,
@@ -88,6 +91,7 @@ class ForConditionalGeneration(StaticGeneration, StaticHead):
         "output_hidden_states",
     )
 
+    @passing_on(*_HEAD_MASKS)
     def forward(
         self,
         input_features: Tensor | None = None,

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPa
 
 from ...compat import CACHE_FIELD
 from ...errors import UsageError
-from ..port import PortedModel
+from ..port import PortedModel, passing_on
 from .cache import FixedMemory, Memory, StockMemory, causal_mask
 
 
@@ -42,6 +42,7 @@ class _Stack(PortedModel):
 
 
 class Encoder(_Stack):
+    @passing_on("head_mask")
     def forward(
         self,
         input_features: Tensor,
@@ -64,6 +65,7 @@ class Encoder(_Stack):
 
 
 class Decoder(_Stack):
+    @passing_on("head_mask", "cross_attn_head_mask")
     def forward(
         self,
         input_ids: Tensor | None = None,
