@@ -30,7 +30,7 @@ setup(
         "accelerate>=1.7",
         "av>=14.1",
         "charset-normalizer>=3.3",
-        "filelock>=3.12",
+        "filelock>=3.21",
         "huggingface_hub",
         "jiwer>=4",
         "numpy>=1.23",

@@ -1,9 +1,13 @@
 """The commands as functions, for corpora that are in memory."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
+from .backends import select_backend
+from .bridge_environment import export, variables_for
 from .checkpoints import Checkpoint
 from .data.corpora.corpus import ReadOptions
 from .errors import UsageError
@@ -11,12 +15,18 @@ from .inference.jobs import commands
 from .inference.transcriber import Transcriber
 from .recipes import recipe_for
 
+_Model = str | os.PathLike[str] | Transcriber
+
 
 def finetune(
     model: str | os.PathLike[str], data: Any, output_dir: str | os.PathLike[str], **flags: Any
 ) -> dict[str, float]:
     """`optimum-gaudi finetune`, with its flags as keywords. `data` may also be a `Dataset` or `DatasetDict`."""
     name = os.fspath(model)
+    export(variables_for(flags.pop("hpu_mode", None), flags.pop("recipe_cache_dir", None)))
+    if (device := str(flags.pop("device", "auto"))) != "auto":
+        select_backend(device)
+        flags |= {"hpu": {"use_habana": True}, "cpu": {"use_cpu": True}, "cuda": {"use_habana": False}}[device]
     checkpoint = Checkpoint(name, *map(flags.get, ("cache_dir", "token", "model_revision")))
     recipe = recipe_for(checkpoint.port().recognition_task)
     flags = recipe.defaults | flags
@@ -29,7 +39,7 @@ def finetune(
 
 
 def evaluate(
-    model: str | os.PathLike[str] | Transcriber,
+    model: _Model | Sequence[_Model],
     data: Any,
     *,
     split: str | None = None,
@@ -37,11 +47,28 @@ def evaluate(
     text_column_name: str | None = None,
     normalization: str = "standard",
     encoding: str | None = None,
+    audio_root: str | None = None,
+    channel: int | None = None,
+    layout: str | None = None,
 ) -> dict[str, Any]:
-    """What `optimum-gaudi evaluate --json` prints. `data` may also be a `Dataset` or `DatasetDict`."""
+    """What `optimum-gaudi evaluate --json` prints, for one model or a list of them.
 
-    def load() -> Transcriber:
-        return model if isinstance(model, Transcriber) else Transcriber.from_pretrained(model)
+    `data` may also be a `Dataset` or `DatasetDict`. To choose a device or a language, pass a `Transcriber`.
+    """
+    if not (models := list(model) if isinstance(model, list | tuple) else [model]):
+        raise UsageError("The list of models is empty. Give at least one.")
+    options = ReadOptions(
+        audio_column=audio_column_name,
+        text_column=text_column_name,
+        encoding=encoding,
+        audio_root=audio_root,
+        channel=channel,
+        layout=layout,
+    )
+    return commands.evaluate(data, list(map(_to_load, models)), options, split=split, normalization=normalization)
 
-    options = ReadOptions(audio_column=audio_column_name, text_column=text_column_name, encoding=encoding)
-    return commands.evaluate(data, load, options, split=split, normalization=normalization)
+
+def _to_load(model: Any) -> commands.Model:
+    if isinstance(model, Transcriber):
+        return commands.Model(model.model.name_or_path or type(model.model).__name__, lambda: model)
+    return commands.Model(os.fspath(model), partial(Transcriber.from_pretrained, model))

@@ -13,6 +13,19 @@ def bridge_is_loaded() -> bool:
     return "habana_frameworks.torch" in sys.modules
 
 
+def variables_for(hpu_mode: str | None, recipe_cache_dir: str | os.PathLike[str] | None) -> dict[str, str]:
+    variables = {}
+    if hpu_mode not in (None, "lazy", "eager"):
+        raise UsageError(f"Unknown hpu_mode {hpu_mode!r}. Choose lazy or eager.")
+    if hpu_mode is not None:
+        variables["PT_HPU_LAZY_MODE"] = "1" if hpu_mode == "lazy" else "0"
+    if recipe_cache_dir is not None:
+        if "," in (folder := os.path.abspath(os.path.expanduser(recipe_cache_dir))):
+            raise UsageError(f"The Gaudi bridge cannot use {folder}. Choose a --recipe_cache_dir without a comma.")
+        variables["PT_HPU_RECIPE_CACHE_CONFIG"] = f"{folder},false,1024"
+    return variables
+
+
 def export(variables: Mapping[str, str]) -> None:
     """Set `variables`, or refuse if the bridge has already loaded with other values."""
     if bridge_is_loaded() and any(os.environ.get(name) != value for name, value in variables.items()):

@@ -143,8 +143,13 @@ def whisper_max_length(model: Any, prompts: Tensor, max_length: int) -> int:
     return lengths.max_length
 
 
-def hub_has_file(name: str, file: str, **options: Any) -> bool:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **options) is not None
+def make_explicit(generation_config: Any) -> None:
+    """Or loading it after a save would derive it from the model's config again."""
+    generation_config._from_model_config = False
+
+
+def hub_file(name: str, file: str, **options: Any) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **options)
 
 
 def train_batch_size(trainer: Any) -> int:
@@ -162,3 +167,13 @@ def wrap_checkpoint_saving(trainer: Any, around: Callable[[Path], AbstractContex
             stock(model, trial)
 
     trainer._save_checkpoint = save
+
+
+def wrap_optimizer_loading(trainer: Any, around: Callable[[], AbstractContextManager[None]]) -> None:
+    stock = trainer._load_optimizer_and_scheduler
+
+    def load(checkpoint: str | None) -> None:
+        with around():
+            stock(checkpoint)
+
+    trainer._load_optimizer_and_scheduler = load

@@ -5,9 +5,16 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
+from .printable import printable
+
 
 class UsageError(ValueError):
     """Bad input or contradictory options. The message is one line: the cause, then the remedy."""
+
+    def __init__(self, message: str = "") -> None:
+        if "Traceback (most recent call last)" in (message := str(message)):  # As a loader's worker hands it on.
+            message = message.strip().splitlines()[-1].partition("Error: ")[2]
+        super().__init__(printable(message))
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:

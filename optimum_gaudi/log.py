@@ -6,6 +6,8 @@ import sys
 
 from tqdm.auto import tqdm
 
+from .printable import printable
+
 
 class _DefaultHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -14,7 +16,16 @@ class _DefaultHandler(logging.Handler):
             tqdm.write(f"[optimum-gaudi] {level}{record.getMessage()}", file=sys.stderr)
 
 
+def _as_text(record: logging.LogRecord) -> bool:
+    """Ids, paths and texts are among the arguments."""
+    message = record.getMessage()
+    if (safe := printable(message)) != message:
+        record.msg, record.args = safe, ()
+    return True
+
+
 logger = logging.getLogger("optimum_gaudi")
+logger.addFilter(_as_text)
 logger.addHandler(_DefaultHandler())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)

@@ -22,9 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
-        # A loader's worker process wraps the message in its traceback.
-        message = str(error).strip().splitlines()[-1].rpartition("UsageError: ")[2]
-        print(f"optimum-gaudi: error: {message}", file=sys.stderr)
+        print(f"optimum-gaudi: error: {error}", file=sys.stderr)
         return 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit fails again.

@@ -5,7 +5,9 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from .corpus import DATA_HELP, add_corpus_flags, read_options
+from ..errors import some_of
+from ..printable import printable
+from .corpus import DATA_HELP, add_corpus_flags
 from .parser import Parser
 
 _EXAMPLES = 5
@@ -15,13 +17,21 @@ def add_command(commands: Any) -> Parser:
     parser = commands.add_parser("check", help="what is wrong with a corpus, and how it would be batched")
     parser.add_argument("data", metavar="DATA", help=DATA_HELP)
     parser.flag("model", help="also check the text against this checkpoint's vocabulary and frame rate")
-    parser.flag("split", help="a split, or several joined with +; default: all, with the buckets of train")
+    parser.flag(
+        "command",
+        dest="command_to_check",
+        choices=["finetune", "train-classifier", "pretrain"],
+        help="what the corpus is for; default: finetune, or train-classifier if it has classes and no text",
+    )
+    parser.flag("split", help="a split, several joined with +, or all; default: all, with the buckets of train")
+    parser.flag("label_column_name", metavar="NAME", help="default: label, class or category, else the folder")
     add_corpus_flags(parser, with_text=True)
     parser.flag("per_device_train_batch_size", type=int, default=8, metavar="N", help="as for finetune; default: 8")
     parser.flag("batch_seconds", type=float, metavar="S", help="as for finetune")
     parser.flag("max_graphs", type=int, default=8, metavar="N", help="as for finetune; default: 8")
-    parser.flag("min_duration_in_seconds", type=float, default=0, metavar="S", help="as for finetune; default: 0")
+    parser.flag("min_duration_in_seconds", type=float, metavar="S", help="as for finetune; default: 0")
     parser.flag("max_duration_in_seconds", type=float, metavar="S", help="as for finetune; default: 20, for Whisper 30")
+    parser.flag("max_length_seconds", type=float, metavar="S", help="as for train-classifier; default: 20")
     parser.flag("json", action="store_true", help="print one JSON object, which lists every problem")
     parser.set_defaults(run=_run)
     return parser
@@ -30,9 +40,18 @@ def add_command(commands: Any) -> Parser:
 def _run(options: argparse.Namespace) -> int:
     from ..tools.check import check
 
-    report = check(options.data, options.model, read_options(options), options.split, options)
-    print(json.dumps(report) if options.json else "\n".join([*_problems(report), "", *_statistics(report)]))
+    report = check(options)
+    lines = [] if options.json else [*_reading(report), "", *_problems(report), "", *_statistics(report)]
+    print(json.dumps(report) if options.json else "\n".join(map(printable, lines)))
     return int(bool(report["problems"]))
+
+
+def _reading(report: dict[str, Any]) -> list[str]:
+    from ..data.corpora.corpus import Omission, summaries
+
+    layouts = " and ".join(f"{name} ({evidence})" for name, evidence in report["layouts"].items())
+    passed_over = [f"Passed over: {line}." for line in summaries([Omission(**row) for row in report["passed_over"]])]
+    return [f"Read for {report['command']}, in the layout {layouts}.", *(passed_over or ["Nothing is passed over."])]
 
 
 def _problems(report: dict[str, Any]) -> list[str]:
@@ -50,6 +69,8 @@ def _problems(report: dict[str, Any]) -> list[str]:
 
 def _statistics(report: dict[str, Any]) -> list[str]:
     lines = [f"{name}: {split['clips']} clips, {split['hours']:.3f} hours" for name, split in report["splits"].items()]
+    if report["classes"]:
+        lines.append(f"Classes: {some_of([f'{name} {count}' for name, count in report['classes'].items()], 12)}")
     bins = report["histogram"]
     used, most = [index for index, each in enumerate(bins) if each["clips"]], max(each["clips"] for each in bins)
     lines += ["", "Durations"]

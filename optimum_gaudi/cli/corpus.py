@@ -8,6 +8,9 @@ from .parser import Parser
 DATA_HELP = "a corpus folder, a manifest, or a name on the Hugging Face Hub"
 
 
+EACH = "each"
+
+
 def add_corpus_flags(parser: Parser, with_text: bool) -> None:
     parser.flag("audio_column_name", metavar="NAME", help="default: file_name, audio_filepath, audio or path")
     if with_text:
@@ -15,9 +18,19 @@ def add_corpus_flags(parser: Parser, with_text: bool) -> None:
     parser.flag(
         "audio_root", metavar="DIR", help="where the audio is now, if the manifest's paths are another machine's"
     )
-    parser.flag("channel", type=int, metavar="N", help="use only this channel, counted from 0; default: their mean")
+    channel = "use only this channel, counted from 0" + ("" if with_text else f", or {EACH} by itself")
+    parser.flag("channel", type=int if with_text else _channel, metavar="N", help=f"{channel}; default: their mean")
+    parser.flag(
+        "layout", metavar="NAME", help="read a folder in this layout, where it is in several; default: detected"
+    )
     parser.flag("encoding", metavar="E", help="of manifests and transcripts, such as cp1250; default: detected")
     parser.flag("dataset_config_name", metavar="NAME", help="the configuration of a dataset on the Hub")
+
+
+def _channel(text: str) -> int | str:
+    if text != EACH and not text.lstrip("-").isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor {EACH}")
+    return text if text == EACH else int(text)
 
 
 def read_options(options: argparse.Namespace) -> Any:
@@ -28,7 +41,8 @@ def read_options(options: argparse.Namespace) -> Any:
         audio_column=options.audio_column_name,
         text_column=getattr(options, "text_column_name", None),
         audio_root=options.audio_root,
-        channel=options.channel,
+        channel=None if options.channel == EACH else options.channel,
+        layout=options.layout,
         encoding=options.encoding,
         hub_config=options.dataset_config_name,
     )

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..bridge_environment import export
+from ..bridge_environment import export, variables_for
 from ..errors import UsageError
 
 
@@ -30,12 +30,4 @@ def add_bridge_flags(parser: Parser) -> None:
 
 def apply_bridge_flags(options: argparse.Namespace) -> None:
     """Export the variables that the bridge reads once, when it loads. In eager mode `import torch` loads it."""
-    variables = {}
-    if options.hpu_mode is not None:
-        variables["PT_HPU_LAZY_MODE"] = "1" if options.hpu_mode == "lazy" else "0"
-    if options.recipe_cache_dir is not None:
-        folder = options.recipe_cache_dir.expanduser().absolute()
-        if "," in str(folder):
-            raise UsageError(f"The Gaudi bridge cannot use {folder}. Choose a --recipe_cache_dir without a comma.")
-        variables["PT_HPU_RECIPE_CACHE_CONFIG"] = f"{folder},false,1024"
-    export(variables)
+    export(variables_for(options.hpu_mode, options.recipe_cache_dir))

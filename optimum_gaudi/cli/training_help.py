@@ -3,7 +3,7 @@
 _SHARED = """
 data:
   --dataset_name DATA             a corpus folder, a manifest, or a name on the Hugging Face Hub
-  --train_split_name S            a split, or several joined with +; default: train
+  --train_split_name S            a split, several joined with +, or all; default: train
   --eval_split_name S             default: the test or validation split
   --audio_column_name NAME        default: file_name, audio_filepath, audio or path
   --audio_root DIR                where the audio is now, if the manifest's paths are another machine's

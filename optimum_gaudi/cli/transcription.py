@@ -2,15 +2,16 @@
 
 import argparse
 import json
+import math
 import sys
-import textwrap
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..execution.precisions import PRECISIONS
-from .corpus import DATA_HELP, add_corpus_flags, read_options
+from ..log import logger
+from ..printable import printable
+from .corpus import DATA_HELP, EACH, add_corpus_flags, read_options
 from .parser import Parser
 
 # The flags that change a transcript, apart from rounding.
@@ -19,8 +20,10 @@ _SETTINGS = ("channel", "window_seconds", "language", "task", "timestamps")
 
 def add_transcribe(commands: Any) -> Parser:
     parser = commands.add_parser("transcribe", help="turn audio files, folders or a corpus into text")
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="an audio or video file, a folder, or a corpus")
-    _add_model_flags(parser)
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="an audio or video file, a folder, a corpus, or - for standard input"
+    )
+    _add_model_flags(parser, "")
     parser.flag("format", choices=["txt", "jsonl", "srt", "vtt"], help="default: as --output ends, else txt")
     parser.flag("output", type=_path, help="a folder, or a file that ends in a format's name; default: standard output")
     parser.flag("overwrite", action="store_true", help="replace what --output holds, instead of skipping finished work")
@@ -36,11 +39,14 @@ def add_transcribe(commands: Any) -> Parser:
 def add_evaluate(commands: Any) -> Parser:
     parser = commands.add_parser("evaluate", help="word and character error rates on a corpus")
     parser.add_argument("data", metavar="DATA", help=DATA_HELP)
-    _add_model_flags(parser)
-    parser.flag("split", help="a split, or several joined with +; default: test, else validation, else all")
+    _add_model_flags(parser, "; repeat it to compare models")
+    parser.flag("split", help="a split, several joined with +, or all; default: test, else validation, else all")
     add_corpus_flags(parser, with_text=True)
     parser.flag(
-        "normalization", choices=["standard", "none"], default="standard", help="none counts case and punctuation"
+        "normalization",
+        choices=["standard", "english", "none"],
+        default="standard",
+        help="english is Whisper's, as in published figures; none counts case and punctuation",
     )
     parser.flag("worst", type=int, default=5, metavar="N", help="show the N clips with most errors; default: 5")
     parser.flag("output", type=_path, metavar="FILE", help="write each clip's result to this .csv or .jsonl file")
@@ -50,14 +56,17 @@ def add_evaluate(commands: Any) -> Parser:
     return parser
 
 
-def _add_model_flags(parser: Parser) -> None:
-    parser.flag("model", required=True, help="a checkpoint folder, or a name on the Hugging Face Hub")
+def _add_model_flags(parser: Parser, more: str) -> None:
+    parser.flag("model", action="append", required=True, help=f"a checkpoint folder, or a name on the Hub{more}")
     parser.flag("dtype", choices=["auto", *PRECISIONS], default="auto", help="default: bfloat16 where it is native")
     parser.flag("batch_size", type=int, metavar="N", help="clips per batch; default: what suits the device")
     parser.flag("no_graphs", action="store_true", help="on a card, use neither HPU graphs nor torch.compile")
     parser.flag("cuda_graphs", action="store_true", help="on a GPU, pad to a few shapes and replay CUDA graphs")
     parser.flag("window_seconds", type=float, metavar="S", help="hear longer clips in windows of this length")
-    parser.flag("language", help="the adapter of an MMS checkpoint, or for Whisper the language; default: detected")
+    parser.flag(
+        "language",
+        help="the adapter of an MMS checkpoint, or for Whisper the language; default: each row's, else detected",
+    )
     parser.flag("task", choices=["transcribe", "translate"], help="Whisper: translate writes English")
 
 
@@ -65,12 +74,13 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _loader(options: argparse.Namespace) -> Callable[[], Any]:
+def _model(name: str, options: argparse.Namespace) -> Any:
+    from ..inference.jobs.commands import Model
     from ..inference.transcriber import Transcriber
 
-    return partial(
+    load = partial(
         Transcriber.from_pretrained,
-        options.model,
+        name,
         device=options.device,
         dtype=options.dtype,
         batch_size=options.batch_size,
@@ -81,20 +91,23 @@ def _loader(options: argparse.Namespace) -> Callable[[], Any]:
         task=options.task,
         timestamps=getattr(options, "timestamps", False),
     )
+    return Model(name, load)
 
 
 def _transcribe(options: argparse.Namespace) -> int:
     from ..inference.jobs.commands import transcribe
 
     options.timestamps |= (options.format or getattr(options.output, "suffix", "")[1:].lower()) in ("srt", "vtt")
-    model = str(Path(options.model).resolve()) if Path(options.model).exists() else options.model
+    if len(set(options.model)) > 1:
+        logger.warning("transcribe takes one --model, so only the last is used: %s.", options.model[-1])
     failures = transcribe(
         options.inputs,
-        _loader(options),
+        _model(options.model[-1], options),
         sys.stdout,
         read_options(options),
-        {"model": model} | {name: getattr(options, name) for name in _SETTINGS},
+        {name: getattr(options, name) for name in _SETTINGS},
         split=options.split,
+        by_channel=options.channel == EACH,
         format=options.format,
         output=options.output,
         overwrite=options.overwrite,
@@ -103,26 +116,50 @@ def _transcribe(options: argparse.Namespace) -> int:
 
 
 def _evaluate(options: argparse.Namespace) -> int:
+    from ..checkpoints import Checkpoint
     from ..inference.jobs.commands import evaluate
 
+    for name in options.model[1:]:  # Or a slip in its name would show only after the others have run.
+        Checkpoint(name).config()
     passed_on = {name: getattr(options, name) for name in ("split", "normalization", "worst", "output", "overwrite")}
-    result = evaluate(options.data, _loader(options), read_options(options), **passed_on)
-    print(json.dumps(result) if options.json else _as_text(result))
+    result = evaluate(
+        options.data, [_model(name, options) for name in options.model], read_options(options), **passed_on
+    )
+    describe = _side_by_side if "models" in result else _as_text
+    print(json.dumps(result) if options.json else "\n".join(map(printable, describe(result))))
     return int(bool(result["failed"]))
 
 
-def _as_text(result: dict[str, Any]) -> str:
+def _side_by_side(result: dict[str, Any]) -> list[str]:
+    width = max(len(each["model"]) for each in result["models"])
+    lines = [f"{'Model':<{width}} {'WER':>8} {'CER':>8} {'Speed':>9}"]
+    lines += ["{model:<{0}} {wer:8.2%} {cer:8.2%} {rtfx:8.1f}x".format(width, **each) for each in result["models"]]
+    lines += ["", f"Differences in points, with {result['confidence']:.0%} intervals from resampling the clips"]
+    for each in result["differences"]:
+        lines.append(f"{each['model']} minus {each['against']}")
+        for name in ("wer", "cer"):
+            low, high = each[f"{name}_interval"] or (-math.inf, math.inf)
+            verdict = "which may be chance" if low <= 0 <= high else "fewer errors" if high < 0 else "more errors"
+            lines.append(f"  {name.upper()} {100 * each[name]:+.2f} ({100 * low:+.2f} to {100 * high:+.2f}), {verdict}")
+    lines += ["", "{clips} clips, {words} words. Text normalization {normalization}".format(**result["models"][0])]
+    return lines + _failures(result)
+
+
+def _failures(result: dict[str, Any]) -> list[str]:
+    count = len(result["failed"])
+    return [f"{count} more clips could not be scored, and are in none of these figures"] if count else []
+
+
+def _as_text(result: dict[str, Any]) -> list[str]:
     lines = [
         "WER {wer:.2%}, CER {cer:.2%} on {clips} clips",
         "{substitutions} substitutions, {deletions} deletions and {insertions} insertions in {words} words",
         "{audio_seconds:.1f} s of audio at {rtfx:.1f} times real time; {shapes} shapes, {padding:.1%} padding",
         "Text normalization {normalization}",
     ]
-    lines = [line.format(**result) for line in lines]
-    if result["failed"]:
-        lines.append(f"{len(result['failed'])} more clips could not be scored, and are in none of these figures")
+    lines = [line.format(**result) for line in lines] + _failures(result)
     for row in result["worst"]:
-        alignment = "\n".join(row["alignment"].splitlines()[:12])
         errors = row["substitutions"] + row["deletions"] + row["insertions"]
-        lines += ["", f"{row['id']}: {errors} errors in {row['words']} words", textwrap.indent(alignment, "  ")]
-    return "\n".join(lines)
+        lines += ["", f"{row['id']}: {errors} errors in {row['words']} words"]
+        lines += [f"  {line}" for line in row["alignment"].split("\n")[:12]]
+    return lines

@@ -18,6 +18,9 @@ class StoredAudio(Protocol):
 
     def open(self) -> AbstractContextManager[Decoder]: ...
 
+    def digest(self) -> str:
+        """Of its content."""
+
 
 @dataclass(slots=True)
 class Utterance:
@@ -40,7 +43,7 @@ class Utterance:
     def duration(self) -> float:
         """Seconds, read from the file's header on first use."""
         if self._duration is None:
-            with self._open() as decoder:
+            with self.open() as decoder:
                 self._duration, self._repairs = self._span_in(decoder), decoder.repairs or None
         return self._duration
 
@@ -65,7 +68,7 @@ class Utterance:
         return part
 
     def blocks(self, sampling_rate: int) -> Iterator[Waveform]:
-        with self._open() as decoder:
+        with self.open() as decoder:
             span = self._span_in(decoder)
             self._duration = span if self._duration is None else self._duration
             if span > self._duration + TOLERANCE_SECONDS:
@@ -84,7 +87,7 @@ class Utterance:
                 )
             self._repairs = repairs or None
 
-    def _open(self) -> AbstractContextManager[Decoder]:
+    def open(self) -> AbstractContextManager[Decoder]:
         return open_audio(self.audio, self.audio) if isinstance(self.audio, str) else self.audio.open()
 
     def _span_in(self, decoder: Decoder) -> float:

@@ -34,6 +34,12 @@ class GreedyDecoder:
         self, features: Tensor, prompts: Sequence[Sequence[int]], limit: int, timestamps: bool, filler: Sequence[bool]
     ) -> tuple[list[list[int]], list[list[int]]]:
         """Each row's prompt with its language filled in, and its tokens before the end: `limit` in all, at most."""
+        with self.runner.exclusive():
+            return self._decode(features, prompts, limit, timestamps, filler)
+
+    def _decode(
+        self, features: Tensor, prompts: Sequence[Sequence[int]], limit: int, timestamps: bool, filler: Sequence[bool]
+    ) -> tuple[list[list[int]], list[list[int]]]:
         runner, rows, kind = self.runner, len(features), self.runner.backend.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         model = runner.prepare(autocast)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,10 @@ from .plan import ExecutionPlan
 from .preparation import Preparation
 
 _PREPARING = threading.Lock()
+_CARD = threading.RLock()
+_IN_USE: WeakKeyDictionary["Runner", Any] = (
+    WeakKeyDictionary()
+)  # Not attributes, which would keep a runner from being copied.
 
 
 class _Call(nn.Module):
@@ -95,6 +100,10 @@ class Runner:
                 *(self._replayed(_Call(getattr(state, name), None), self._inference) for name in methods),
             )
         return calls[key]
+
+    def exclusive(self) -> AbstractContextManager[Any]:
+        """For one thread at a time. Calls share buffers, and on a card a capture takes in whatever any thread runs."""
+        return _CARD if self.plan.is_static else _IN_USE.setdefault(self, threading.RLock())
 
     def installed(self) -> AbstractContextManager[None]:
         """Serve the model's own forward for a while, so that wrappers such as DDP stay outside the graphs."""

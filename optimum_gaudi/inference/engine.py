@@ -56,6 +56,8 @@ class Engine:
 
     longest_row: int
     """In samples."""
+    language: str | None
+    """The one that was asked for."""
 
     def __init__(self, runner: Runner, frontend: Frontend, batch_size: int | None) -> None:
         self.runner, self.frontend, self.batch_size = runner, frontend, batch_size
@@ -67,7 +69,7 @@ class Engine:
         """One result per clip, each as soon as it and all before it are done. Every header must be readable."""
         lengths = [sample_count(clip, self.sampling_rate) for clip in clips]
         self.runner.model.eval()
-        self._prepare(lengths)
+        self._prepare(clips, lengths)
         self.usage, warn_once = Usage(), cache(partial(logger.warning, "%s"))
         for group in self._groups(lengths):
             short = [index for index in group if lengths[index] <= self.longest_row]
@@ -81,7 +83,11 @@ class Engine:
                     warn_once(repair)
                 yield result
 
-    def _prepare(self, lengths: Sequence[int]) -> None:
+    def spaced_like(self, reference: str, text: str) -> str:
+        """`text` as it is to be scored against `reference`."""
+        return text
+
+    def _prepare(self, clips: Sequence[Clip], lengths: Sequence[int]) -> None:
         """Choose the shapes for clips of these lengths, and warm them up."""
         raise NotImplementedError
 
@@ -89,8 +95,10 @@ class Engine:
         """Of the next batch, when so many `clips` are left."""
         raise NotImplementedError
 
-    def _transcribe_batch(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Transcript | None]:
-        """None for a row that turns out to need the treatment of a long clip."""
+    def _transcribe_batch(
+        self, batch: Mapping[str, Tensor], lengths: list[int], clips: Sequence[Clip]
+    ) -> list[Transcript | None]:
+        """Of `clips`, which are its first rows. None for a row that turns out to need the treatment of a long clip."""
         raise NotImplementedError
 
     def _transcribe_long(self, clip: Clip) -> Transcript:
@@ -128,6 +136,8 @@ class Engine:
         results: dict[int, Transcript | AudioError | None] = {}
         for shape, lengths, batch in prefetched(batches()):
             self.usage.count(shape, lengths)
-            results.update(zip(batch["clips"].tolist(), self._transcribe_batch(batch, lengths), strict=True))
+            rows = batch["clips"].tolist()
+            transcripts = self._transcribe_batch(batch, lengths, [clips[row] for row in rows if row != FILLER])
+            results.update(zip(rows, transcripts, strict=True))
             results.update({clip: AudioError(problem) for clip, problem in batch.get("problems", {}).items()})
         return [results[index] for index in range(len(clips))]

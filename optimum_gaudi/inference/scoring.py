@@ -1,33 +1,43 @@
 """Word and character error rates, and the text normalisation behind them."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jiwer
 import regex
 
+from ..data.text.casing import lower
 from ..data.text.vocabulary import clean
 from ..errors import UsageError
 from .transcript import UNSPACED, join_words
 
 NORMALIZATIONS = {
     "standard": "NFKC, case-folded, no punctuation but apostrophes in words; in unspaced scripts a character is a word",
+    "english": "Whisper's English normaliser, as in published figures",
     "none": "NFC and single spaces only",
 }
+Normalization = str | Callable[[str], str]
+"""The name of one of our own, or another's function."""
 # Joiners stay: Persian and Indic spelling depend on them. The dot is what case folding leaves of a Turkish capital I.
 _INVISIBLE = regex.compile(r"(?![\u200b-\u200d])\p{Cf}|(?<=i)\u0307")
-_SEPARATOR = regex.compile(r"(?!')\p{P}|\u200b")
+_SEPARATOR = regex.compile(r"(?!')\p{P}|[|\u200b]")
 _LOOSE_APOSTROPHE = regex.compile(r"(?<!\S)'+|'+(?!\S)")
 _UNSPACED_CHARACTER = regex.compile(rf"{UNSPACED}\p{{M}}*")
 
 
-def normalize_text(text: str, ignored: str = "", normalization: str = "standard") -> str:
+def normalize_text(
+    text: str, ignored: str = "", normalization: Normalization = "standard", language: str | None = None
+) -> str:
     """`text` with one space between words. Accents and vowel signs are letters, and stay."""
+    if callable(normalization):
+        return " ".join(normalization(text).split())
     if normalization == "none":
         return " ".join(unicodedata.normalize("NFC", text).split())
-    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", clean(text, ignored)).casefold())
+    folded = unicodedata.normalize(
+        "NFKC", lower(unicodedata.normalize("NFKC", clean(text, ignored)), language).casefold()
+    )
     spaced = _UNSPACED_CHARACTER.sub(r" \g<0> ", _SEPARATOR.sub(" ", _INVISIBLE.sub("", folded)))
     return " ".join(_LOOSE_APOSTROPHE.sub("", spaced).split())
 
@@ -46,9 +56,16 @@ class Score:
     characters: int
 
     @classmethod
-    def of(cls, reference: str, hypothesis: str, ignored: str = "", normalization: str = "standard") -> "Score":
-        texts = [normalize_text(text, ignored, normalization) for text in (reference, hypothesis)]
-        letters = texts if normalization == "none" else [join_words([text]) for text in texts]
+    def of(
+        cls,
+        reference: str,
+        hypothesis: str,
+        ignored: str = "",
+        normalization: Normalization = "standard",
+        language: str | None = None,
+    ) -> "Score":
+        texts = [normalize_text(text, ignored, normalization, language) for text in (reference, hypothesis)]
+        letters = [join_words([text]) for text in texts] if normalization == "standard" else texts
         by_word, by_letter = jiwer.process_words(*texts), jiwer.process_characters(*letters)
         edits = (by_word.substitutions, by_word.deletions, by_word.insertions)
         letter_errors = by_letter.substitutions + by_letter.deletions + by_letter.insertions
@@ -77,7 +94,10 @@ def totals(scores: Sequence[Score]) -> dict[str, Any]:
     return rates | {name: total(name) for name in ("substitutions", "deletions", "insertions", "words")}
 
 
-def error_rates(references: Sequence[str], hypotheses: Sequence[str], ignored: str = "") -> dict[str, float]:
+def error_rates(
+    references: Sequence[str], hypotheses: Sequence[str], ignored: str = "", languages: Sequence[str | None] = ()
+) -> dict[str, float]:
     """`references` are the corpus's own text, never decoded labels."""
-    result = totals([Score.of(*pair, ignored) for pair in zip(references, hypotheses, strict=True)])
+    rows = zip(references, hypotheses, languages or [None] * len(references), strict=True)
+    result = totals([Score.of(said, heard, ignored, language=language) for said, heard, language in rows])
     return {name: result[name] for name in ("wer", "cer")}

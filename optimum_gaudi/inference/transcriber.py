@@ -1,5 +1,6 @@
 """Speech to text."""
 
+import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +14,7 @@ from ..backends import select_backend
 from ..backends.cuda import check_graphs_on
 from ..checkpoints import Checkpoint
 from ..data.audio.decoders import AudioError
+from ..data.audio.held import HeldAudio
 from ..data.audio.waveforms import ArrayClip, Clip
 from ..data.corpora.corpus import Corpus, ReadOptions
 from ..data.utterance import Utterance
@@ -30,7 +32,10 @@ _ENGINES: dict[str, Any] = {"ctc": CTCEngine, "seq2seq": WhisperEngine}
 
 
 class Transcriber:
-    """Transcribes files and arrays of any length in batches. Each clip's text is what it would get alone."""
+    """Transcribes files and arrays of any length in batches. Each clip's text is what it would get alone.
+
+    Threads may share one. Their calls take turns.
+    """
 
     def __init__(
         self,
@@ -123,8 +128,9 @@ class Transcriber:
     def __call__(self, audio: Any, *, sampling_rate: int | None = None, channel: int | None = None) -> Any:
         """The text of one clip, or a list of texts for a list of clips or a `datasets.Dataset`.
 
-        A clip is a path, an array or tensor at `sampling_rate` (by default the model's), or a mapping
-        with "array" and "sampling_rate". Channels are mixed down, unless `channel` picks one, from 0.
+        A clip is a path, a file's bytes, an open file, an array or tensor at `sampling_rate` (by default the
+        model's), or a mapping with "array" and "sampling_rate", "bytes" or "path". Channels are mixed down,
+        unless `channel` picks one, from 0.
         """
         result = self.transcribe(audio, sampling_rate=sampling_rate, channel=channel)
         return [transcript.text for transcript in result] if isinstance(result, list) else result.text
@@ -137,29 +143,40 @@ class Transcriber:
         if hasattr(audio, "with_format"):
             single, clips = False, Corpus.open(audio, ReadOptions(needs=None, channel=channel)).select()
         else:
-            single = not isinstance(audio, list | tuple) or (len(audio) > 0 and isinstance(audio[0], float | int))
+            single = not isinstance(audio, list | tuple) or (len(audio) > 0 and _is_sample(audio[0]))
             items = enumerate([audio] if single else audio)
             clips = [self._as_clip(item, index, sampling_rate, channel) for index, item in items]
         transcripts = []
-        for result in self._engine.transcribe(clips):
-            if isinstance(result, AudioError):
-                raise result
-            transcripts.append(result)
+        with self._engine.runner.exclusive():
+            for result in self._engine.transcribe(clips):
+                if isinstance(result, AudioError):
+                    raise result
+                transcripts.append(result)
         return transcripts[0] if single else transcripts
 
     def refresh(self) -> None:
         """Take the model's weights anew, after an edit that torch does not track, such as one through `.data`."""
-        self._engine.runner.prepare(afresh=True)
+        with self._engine.runner.exclusive():
+            self._engine.runner.prepare(afresh=True)
 
     def _as_clip(self, item: Any, index: int, sampling_rate: int | None, channel: int | None) -> Clip:
+        name = f"Clip {index}"
+        if isinstance(item, Mapping):
+            if (key := next((key for key in ("array", "bytes", "path") if item.get(key) is not None), None)) is None:
+                raise UsageError(f"{name} has the keys {some_of(item)}. Give 'array' and 'sampling_rate', or 'bytes'.")
+            item, sampling_rate = item[key], item.get("sampling_rate", sampling_rate)
         if isinstance(item, str | os.PathLike):
             return Utterance(os.fspath(item), str(Path(item).expanduser()), channel=channel)
-        if isinstance(item, Mapping):
-            if "array" not in item:
-                raise UsageError(f"Clip {index} has the keys {some_of(item)}. Give 'array' and 'sampling_rate'.")
-            item, sampling_rate = item["array"], item.get("sampling_rate", sampling_rate)
+        if isinstance(item, bytes | bytearray) or (isinstance(item, memoryview) and item.format == "B"):
+            return Utterance(name, HeldAudio(bytes(item), name), channel=channel)
+        if hasattr(item, "read"):
+            return Utterance(name, HeldAudio.of_file(item, name), channel=channel)
         rate = self.feature_extractor.sampling_rate if sampling_rate is None else sampling_rate
-        return ArrayClip.from_array(f"Clip {index}", item, rate, channel)
+        return ArrayClip.from_array(name, item, rate, channel)
+
+
+def _is_sample(item: Any) -> bool:
+    return isinstance(item, numbers.Real) or getattr(item, "ndim", None) == 0
 
 
 def _precision(name: str) -> Precision:

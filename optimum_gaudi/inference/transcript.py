@@ -9,6 +9,7 @@ import regex
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u30fc]"
 """A character of a script that puts no spaces between words."""
 _SPACE_INSIDE_UNSPACED = regex.compile(rf"(?<={UNSPACED}[\p{{M}}\u3001\u3002\uff01\uff0c\uff1f]*) (?={UNSPACED})")
+_NEEDS_NO_SPACE = regex.compile(rf"\s|{UNSPACED}|[\u3000-\u303f\uff00-\uffef]")
 
 
 class Word(NamedTuple):
@@ -36,6 +37,14 @@ class Transcript:
     segments: tuple[Segment, ...] | None = None
     """From Whisper, as is the language's code."""
     language: str | None = None
+
+
+def join_segments(texts: Iterable[str]) -> str:
+    """With the spaces that the model wrote, and one more only where two spaced words would run together."""
+    pieces = [" "]
+    for text in texts:
+        pieces += [text] if _NEEDS_NO_SPACE.search(pieces[-1][-1:] + text[:1]) else [" ", text]
+    return "".join(pieces).strip()
 
 
 def join_words(words: Iterable[str]) -> str:

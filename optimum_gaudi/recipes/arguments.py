@@ -13,12 +13,15 @@ class CorpusArguments:
     dataset_name: str = field(metadata={"help": "A corpus folder, a manifest, or a name on the Hugging Face Hub."})
     dataset_dir: str | None = option(None, "Read the corpus from this folder instead.")
     dataset_config_name: str | None = option(None, "A Hub dataset's configuration; for LibriSpeech, clean or other.")
-    train_split_name: str | None = option(None, "A split, or several joined with +. Default: train, or the only one.")
+    train_split_name: str | None = option(
+        None, "A split, several joined with +, or all. Default: train, or the only one."
+    )
     eval_split_name: str | None = option(None, "A split, or several joined with +. Default: test, else validation.")
     audio_column_name: str | None = option(None, "Default: file_name, audio_filepath, audio or path.")
     audio_root: str | None = option(None, "Where the audio is now, if the manifest's paths are another machine's.")
     channel: int | None = option(None, "Use only this channel, counted from 0. Default: their mean.")
     encoding: str | None = option(None, "Of manifests and transcripts, such as cp1250. Default: detected.")
+    layout: str | None = option(None, "Read a folder in this layout, where it is in several. Default: detected.")
     max_train_samples: int | None = option(None, "Train on the first so many clips only.")
     max_eval_samples: int | None = option(None, "Evaluate on the first so many clips only.")
     trust_manifest_durations: bool = option(False, "Plan from the manifest's durations, and open no file in advance.")
@@ -41,6 +44,7 @@ class CorpusArguments:
             audio_root=self.audio_root,
             channel=self.channel,
             encoding=self.encoding,
+            layout=self.layout,
             hub_config=self.dataset_config_name,
             token=self.token,
             **more,

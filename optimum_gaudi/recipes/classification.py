@@ -72,22 +72,31 @@ class ClassificationRecipe(Recipe):
     def select(self) -> Clips:
         data, args = self.data_args, self.args
         if data.source is not None:
-            return select_clips(data, self.options, args, held_out=("validation", "test"))
+            return select_clips(self.corpus, data, self.options, args, held_out=("validation", "test"))
         if (args.do_train and not data.train_file) or (args.do_eval and not data.eval_file):
             raise UsageError("--do_train needs --train_file, and --do_eval needs --eval_file. Add the missing one.")
         train, evaluation = [], []
         if data.train_file and (args.do_train or not args.do_eval or args.eval_strategy != "no"):
-            train = Corpus.open(Path(data.train_file), self.options).select()[: data.max_train_samples]
+            train = self._all_of(data.train_file)[: data.max_train_samples]
         if data.eval_file and (args.do_eval or not args.do_train):
-            evaluation = Corpus.open(Path(data.eval_file), self.options).select()[: data.max_eval_samples]
-        return screened(train, evaluation, data, self.options)
+            evaluation = self._all_of(data.eval_file)[: data.max_eval_samples]
+        return screened(train, evaluation, evaluation if data.eval_file != data.train_file else (), data, self.options)
+
+    def _all_of(self, file: str) -> list[Utterance]:
+        clips = (corpus := Corpus.open(Path(file), self.options)).select()
+        corpus.report(whole=True)
+        return clips
 
     def build(self, clips: Clips) -> None:
         self.model = _load_model(self.checkpoint, clips, self.model_args)
         if self.model_args.lora_rank and self.model.config.use_weighted_layer_sum:
             raise UsageError("peft would neither train nor save a weighted layer sum. Drop it, or --lora_rank.")
         self.frontend = self.checkpoint.or_else(self.model_args.feature_extractor_name).frontend(self.model.config)
-        self.processor, longest = self.frontend.extractor, self.data_args.max_length_seconds
+        self.processor = self.frontend.extractor
+        self.limit(clips)
+
+    def limit(self, clips: Clips) -> None:
+        longest = self.data_args.max_length_seconds
         samples = [int(min(clip.duration, longest) * self.frontend.sampling_rate) for clip in clips.train]
         frames = zip(clips.train, self.frontend.count_frames(samples), strict=True)
         clips.leave_out(Finding(clip, "shorter than a frame") for clip, count in frames if not count)

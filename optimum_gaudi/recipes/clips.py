@@ -1,19 +1,23 @@
 """Which clips a run trains and evaluates on, and the record of those that it leaves out."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ..data.audio.parts import TRUNCATED
-from ..data.corpora.corpus import Corpus, ReadOptions
+from ..data.corpora.corpus import ALL, Corpus, ReadOptions
+from ..data.corpora.layouts import Omission
+from ..data.corpora.layouts.common import role_of
 from ..data.corpora.screening import (
     MAX_TRAINING_SECONDS,
     Finding,
     by_problem,
+    leaks,
     misstated,
-    place_of,
     refuse_if_mostly_unreadable,
     repaired,
     unfit,
@@ -29,11 +33,20 @@ from .arguments import CorpusArguments, TranscribedCorpusArguments
 LEFT_OUT = "left_out.jsonl"
 
 
+class NoClipLeftError(UsageError):
+    def __init__(self, findings: list[Finding]) -> None:
+        reasons = "; ".join(f"{len(group)} are {problem}" for problem, group in by_problem(findings).items())
+        super().__init__(f"No clip is left: {reasons}. Change the limits or the corpus.")
+        self.findings = findings
+
+
 @dataclass
 class Clips:
     train: list[Utterance]
     evaluation: list[Utterance]
     left_out: list[Finding] = field(default_factory=list)
+    omissions: list[Omission] = field(default_factory=list)
+    """What the corpus holds in no split."""
     _late: set[int] = field(default_factory=set)
 
     def leave_out(self, findings: Iterable[Finding], *, of_evaluation_too: bool = False) -> None:
@@ -42,8 +55,7 @@ class Clips:
         self.train = without(self.train, findings)
         self.evaluation = without(self.evaluation, findings) if of_evaluation_too else self.evaluation
         if not self.train and (had_training or not self.evaluation):
-            reasons = "; ".join(f"{len(group)} are {problem}" for problem, group in by_problem(self.left_out).items())
-            raise UsageError(f"No clip is left: {reasons}. Change the limits or the corpus.")
+            raise NoClipLeftError(self.left_out)
 
     def report(self, folder: Path | None) -> None:
         """Log what was left out, and with a `folder` list it there."""
@@ -52,8 +64,8 @@ class Clips:
             logger.warning("Left out: %d clips %s (%s). %s", len(group), problem, ids, group[0].detail)
         if folder is not None:
             (folder / LEFT_OUT).unlink(missing_ok=True)
-            if self.left_out:
-                _append(folder, self.left_out)
+            if self.left_out or self.omissions:
+                _append(folder, chain(map(Finding.as_row, self.left_out), map(_as_row, self.omissions)))
                 logger.info("%s lists them all.", folder / LEFT_OUT)
 
     def report_late(self, folder: Path, clip: Any, problem: str) -> None:
@@ -61,10 +73,11 @@ class Clips:
         if id(clip) not in self._late:
             self._late.add(id(clip))
             logger.warning("%s It is not trained on, and is scored as silence.", problem)
-            _append(folder, [Finding(clip, "unreadable", problem)])
+            _append(folder, [Finding(clip, "unreadable", problem).as_row()])
 
 
 def select_clips(
+    corpus: Corpus,
     data: CorpusArguments,
     options: ReadOptions,
     args: Any,
@@ -77,16 +90,19 @@ def select_clips(
     """
     # An evaluation schedule sets do_eval, but it does not mean "evaluate only".
     do_train, do_eval = args.do_train or args.eval_strategy != "no", args.do_eval
-    with args.main_process_first(desc="reading the corpus"):  # One download, not one per rank.
-        corpus = Corpus.open(data.source, options)
-    train_split = _local_names(data.train_split_name, corpus, data) or corpus.splits_for("train")
+    is_decided = data.train_split_name is not None or data.eval_split_name is not None
+    flags = None if is_decided else "--eval_split_name {} or --train_split_name all"
+    train_split = _local_names(data.train_split_name, corpus, data) or corpus.splits_for("train", or_else=flags)
     eval_split = _local_names(data.eval_split_name, corpus, data)
+    if train_split is None and eval_split is not None:  # Then folders such as Anna and Bob are what is left.
+        rest = [split for split in corpus.splits if split not in (corpus.splits_in(eval_split) or ())]
+        train_split = "+".join(rest) if rest and not any(map(role_of, rest)) else None
 
     train: list[Utterance] = []
     if do_train or not do_eval:
-        if train_split is None and len(corpus.splits) > 1:
+        if train_split is None and (len(corpus.splits) > 1 or _is_a_test_set_inside(corpus)):
             raise UsageError(
-                f"{corpus.name} has no split called train. Choose among {some_of(corpus.splits)} "
+                f"{corpus.name} has no split called train. Choose among {some_of([*corpus.splits, ALL])} "
                 "with --train_split_name."
             )
         train = corpus.select(train_split)
@@ -101,10 +117,34 @@ def select_clips(
                 f"{corpus.name} has no held-out test or validation split. Name one with --eval_split_name, "
                 "or drop --do_eval."
             )
-    return screened(train[: data.max_train_samples], evaluation[: data.max_eval_samples], data, options)
+    whole = (bool(train) and corpus.splits_in(train_split) is None) or (
+        bool(evaluation) and corpus.splits_in(eval_split) is None
+    )
+    corpus.report(whole)
+    if seen := sorted((trained := {clip.split for clip in train}) & {clip.split for clip in evaluation}, key=str):
+        logger.warning("The split %s is both trained and evaluated on, so its scores flatter the model.", some_of(seen))
+    others = (
+        chain(corpus.held_out(trained), (clip for clip in evaluation if clip.split not in trained)) if train else ()
+    )
+    clips = screened(train[: data.max_train_samples], evaluation[: data.max_eval_samples], others, data, options)
+    clips.omissions = corpus.omissions(whole)
+    return clips
 
 
-def screened(train: list[Utterance], evaluation: list[Utterance], data: CorpusArguments, options: ReadOptions) -> Clips:
+def _is_a_test_set_inside(corpus: Corpus) -> bool:
+    """Whoever names the test set's own folder or file means it."""
+    *folders, last = os.path.abspath(corpus.name).lower().split(os.sep)
+    tests = (split.lower() for split in corpus.splits if role_of(split) == "test")
+    return any(split not in folders and split not in last for split in tests)
+
+
+def screened(
+    train: list[Utterance],
+    evaluation: list[Utterance],
+    held_out: Iterable[Utterance],
+    data: CorpusArguments,
+    options: ReadOptions,
+) -> Clips:
     clips = Clips(train, evaluation)
     for clip in train + evaluation if data.trust_manifest_durations else ():
         clip.trust_stated_duration()
@@ -123,9 +163,7 @@ def screened(train: list[Utterance], evaluation: list[Utterance], data: CorpusAr
         )
     else:
         clips.leave_out(found)
-    evaluated = {place_of(clip): clip.split for clip in clips.evaluation}
-    leaks = (clip for clip in clips.train if evaluated.get(place_of(clip), clip.split) != clip.split)
-    clips.leave_out(Finding(clip, "also in the evaluation split") for clip in leaks)
+    clips.leave_out(leaks(clips.train, held_out))
     return clips
 
 
@@ -166,7 +204,12 @@ def _local_names(expression: str | None, corpus: Corpus, data: CorpusArguments) 
     return "+".join(names)
 
 
-def _append(folder: Path, findings: Iterable[Finding]) -> None:
+def _as_row(omission: Omission) -> dict[str, str | None]:
+    audio = omission.name if omission.kind == "audio" else None
+    return {"id": None, "audio": audio, "split": None, "problem": omission.reason, "detail": omission.name}
+
+
+def _append(folder: Path, rows: Iterable[dict[str, str | None]]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / LEFT_OUT).open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(json.dumps(finding.as_row(), ensure_ascii=False) + "\n" for finding in findings)
+        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)

@@ -1,5 +1,6 @@
 """Low-rank fine-tuning, through peft."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,5 +47,7 @@ def with_lora(model: Any, arguments: Any, sharded: bool) -> Any:
         raise UsageError(
             f"Cannot add LoRA ({first_line(error)}). Name linear layers in --lora_target_modules."
         ) from error
+    if os.path.isdir(base := config.base_model_name_or_path or ""):  # So that a checkpoint loads from any folder.
+        config.base_model_name_or_path = os.path.abspath(base)
     logger.info("LoRA: training {:,} of {:,} parameters.".format(*model.get_nb_trainable_parameters()))
     return model

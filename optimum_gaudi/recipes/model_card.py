@@ -1,5 +1,7 @@
 """The README.md and the picture of the curves that a run leaves beside its model."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from huggingface_hub import ModelCardData
 from ..backends import select_backend
 from ..errors import UsageError, import_extra
 from ..log import logger
+from ..printable import printable
 from ..version import __version__
 
 History = Sequence[Mapping[str, Any]]
@@ -43,11 +46,12 @@ def write_model_card(recipe: Any, trainer: Any, history: History, metrics: Mappi
     corpus = data.train_file if data.source is None else data.source
     corpus = corpus if isinstance(corpus, str | Path) else type(corpus).__name__
     corpus = Path(corpus).resolve().name if Path(corpus).exists() else corpus
-    usage = f'```python\nfrom transformers import pipeline\n\npipeline("{task}", model="{name}")("clip.wav")\n```'
+    literal = printable(json.dumps(name, ensure_ascii=False))
+    usage = f'```python\nfrom transformers import pipeline\n\npipeline("{task}", model={literal})("clip.wav")\n```'
     parts = [
         f"---\n{header.to_yaml()}\n---\n{_MARK}",
-        f"# {name}",
-        f"`{base}`, trained on `{corpus}`. It is a plain transformers checkpoint.",
+        f"# {_plain(name)}",
+        f"{_code(base)}, trained on {_code(str(corpus))}. It is a plain transformers checkpoint.",
         *([usage] if task else []),
         "## Results",
         _table(_results(metrics)),
@@ -56,6 +60,14 @@ def write_model_card(recipe: Any, trainer: Any, history: History, metrics: Mappi
         _table(_settings(trainer, metrics)),
     ]
     card.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>&#~$]|\b_|_\b", lambda match: f"&#{ord(match[0])};", printable(text))
+
+
+def _code(text: str) -> str:
+    return f"<code>{_plain(text)}</code>" if "`" in text else f"`{printable(text)}`"
 
 
 def _results(metrics: Mapping[str, float]) -> dict[str, str]:

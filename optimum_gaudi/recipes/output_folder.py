@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from ..errors import UsageError
-from ..inference.jobs.output import check_writable_folder
 from ..training.checkpoints import store
 
 # Everything that a run may write beside its checkpoints.
@@ -17,7 +16,6 @@ _RUN_FILE = re.compile(
 
 def check_output_folder(folder: Path, overwrite: bool, resume: str | bool | None) -> None:
     """Refuse a folder that holds a run, unless that run is to be replaced or continued. Changes nothing."""
-    check_writable_folder(folder, "--output_dir")
     found = store.checkpoints_in(folder) + _entries(folder, _RUN_FILE)
     if found and not overwrite and not resume:
         raise UsageError(

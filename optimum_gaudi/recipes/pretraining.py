@@ -99,7 +99,9 @@ class PretrainingRecipe(Recipe):
 
     def select(self) -> Clips:
         data, args, share = self.data_args, self.args, self.data_args.validation_split_percentage / 100
-        clips = select_clips(data, self.options, args, held_out=("validation", "test"), may_lack_held_out=share > 0)
+        clips = select_clips(
+            self.corpus, data, self.options, args, held_out=("validation", "test"), may_lack_held_out=share > 0
+        )
         clips.leave_out(out_of_bounds(clips.train, data, longest=float("inf")))
         if share and not clips.evaluation and len(clips.train) > 1 and (args.do_eval or not args.do_train):
             count = max(round(share * len(clips.train)), 1)

@@ -1,98 +1,153 @@
-"""What is wrong with a corpus, and how it would be batched."""
+"""What is wrong with a corpus, and how the command that trains on it would batch it."""
 
 import math
 import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import fields
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from ..checkpoints import Checkpoint
-from ..data.batching.loading import SpeechDataset
+from ..data.batching.buckets import BucketPlan
 from ..data.corpora import screening
-from ..data.corpora.corpus import Corpus, ReadOptions
+from ..data.corpora.corpus import NoCorpusError
 from ..data.corpora.screening import Finding, without
 from ..data.text.vocabulary import LabelEncoder, list_characters
 from ..data.utterance import Utterance
 from ..errors import UsageError, check_at_least
+from ..log import logger
 from ..models.frontend import Frontend
 from ..recipes import recipe_for
-from ..recipes.clips import beyond_the_window, limit_durations, out_of_bounds, screened
+from ..recipes.clips import NoClipLeftError, beyond_the_window
 
 _HISTOGRAM_EDGES = (0, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600, float("inf"))
+_TASKS = {"train-classifier": "classification", "pretrain": "pretraining"}
 
 
-def check(data: Any, model: str | None, options: ReadOptions, split: str | None, flags: Any) -> dict[str, Any]:
-    """Decodes every clip once. `flags` are those of `finetune` that decide its buckets. No weight is read."""
+def check(flags: Any) -> dict[str, Any]:
+    """Decodes every clip once, and reads no weight. Corpus and batch `flags` are those of the training commands."""
     check_at_least(1, flags, "per_device_train_batch_size", "max_graphs")
     if flags.batch_seconds is not None and not 0 < flags.batch_seconds < math.inf:
         raise UsageError(f"--batch_seconds is {flags.batch_seconds}. Give a positive number of seconds.")
-    threads = min(os.cpu_count() or 1, 16)
-    corpus = Corpus.open(data, options)
-    clips, checkpoint = corpus.select(split), None if model is None else Checkpoint(model, token=options.token)
-    task = checkpoint.port().recognition_task if checkpoint else "ctc"
-    recipe, frontend = recipe_for(task), checkpoint.frontend(checkpoint.config()) if checkpoint else Frontend()
+    checkpoint = None if flags.model is None else Checkpoint(flags.model)
+    command, recipe, clips = _recipe_that_fits(flags, checkpoint)
+    corpus, frontend, threads = recipe.corpus, recipe.frontend, min(os.cpu_count() or 1, 16)
 
     findings = screening.unreadable(clips, threads)
     screening.refuse_if_mostly_unreadable(clips, findings, share=1)
     readable = without(clips, findings)
-    findings += screening.unfit(readable, options.needs)
+    findings += screening.unfit(readable, recipe.options.needs)
     usable = without(readable, findings)
     findings += screening.misstated(usable)
+    plan, outside = _plan(recipe, checkpoint, flags)  # Before decoding shows more than the command will know.
     faults, digests = screening.decode_all(usable, frontend.sampling_rate, threads)
     findings += [*faults, *screening.repaired(usable)]
     findings += screening.repeated([clip for clip in usable if id(clip) in digests], lambda clip: digests[id(clip)])
-    findings += (Finding(clip, "with an empty transcript") for clip in usable if clip.text == "")
-    labels = recipe.draft_labels(checkpoint, [clip.text or "" for clip in usable]) if checkpoint else [()] * len(usable)
-    misfits = list(recipe.misfits(usable, labels, frontend)) if checkpoint else []
-    findings += [*beyond_the_window(usable, frontend), *misfits]
     unknown = Counter[str]()
-    if checkpoint and task == "ctc" and checkpoint.has_vocabulary():
-        findings += _outside_the_vocabulary(usable, LabelEncoder(checkpoint.tokenizer()), unknown)
-
-    # From here on, the steps of `finetune`.
-    given = {name: getattr(flags, name) for name in ("min_duration_in_seconds", "max_duration_in_seconds")}
-    limits = recipe.arguments[1](dataset_name=data, **{name: each for name, each in given.items() if each is not None})
-    trained = None if split else corpus.splits_for("train")
-    training = [clip for clip in usable if trained is None or clip.split in trained.split("+")]
-    held_out = corpus.splits_for("test", "validation") if trained else None
-    planned: list[Utterance] = []
-    with suppress(UsageError):  # No clip is left.
-        chosen = screened(training, corpus.select(held_out) if held_out else [], limits, options)
-        limit_durations(chosen, limits, frontend)
-        planned = without(chosen.train, misfits)
-    labels_of = dict(zip(map(id, usable), labels, strict=True))
-    dataset = SpeechDataset(planned, frontend, [labels_of[id(clip)] for clip in planned])
-    plan = dataset.plan(
-        0 if flags.batch_seconds else flags.per_device_train_batch_size, flags.batch_seconds, flags.max_graphs
-    )
+    if command == "finetune":
+        findings += (Finding(clip, "with an empty transcript") for clip in usable if clip.text == "")
+        findings += beyond_the_window(usable, frontend)
+    if command == "finetune" and checkpoint:
+        findings += recipe.misfits(usable, recipe.draft_labels(checkpoint, usable), frontend)
+        if checkpoint.port().recognition_task == "ctc" and checkpoint.has_vocabulary():
+            findings += _outside_the_vocabulary(usable, LabelEncoder(checkpoint.tokenizer()), unknown)
 
     by_split: dict[str, list[float]] = {}
     for clip in readable:
         by_split.setdefault(clip.split or "all", []).append(clip.duration)
     counts, _ = np.histogram([clip.duration for clip in readable], _HISTOGRAM_EDGES)
+    omissions = corpus.omissions(whole=corpus.splits_in(flags.split or corpus.splits_for("train")) is None)
     return {
+        "command": command,
+        "layouts": dict(corpus.layouts),
+        "passed_over": [omission._asdict() for omission in omissions],
         "clips": len(clips),
         "hours": sum(clip.duration for clip in readable) / 3600,
         "splits": {name: {"clips": len(each), "hours": sum(each) / 3600} for name, each in by_split.items()},
+        "classes": dict(Counter(clip.label for clip in usable).most_common()) if command == "train-classifier" else {},
         "problems": [finding.as_row() for finding in findings],
         "unknown_characters": dict(unknown.most_common()),
         "histogram": [{"from": low, "clips": int(count)} for low, count in zip(_HISTOGRAM_EDGES, counts, strict=False)],
-        "outside_duration_limits": len(list(out_of_bounds(training, limits))),
+        "outside_duration_limits": outside,
         "buckets": [
-            {"rows": each.shape.rows, "seconds": each.shape.samples / dataset.sampling_rate, "clips": len(each.members)}
+            {
+                "rows": each.shape.rows,
+                "seconds": each.shape.samples / frontend.sampling_rate,
+                "clips": len(each.members),
+            }
             for each in reversed(plan.buckets)
         ],
         "padding": plan.padding,
     }
 
 
+def _recipe_that_fits(flags: Any, checkpoint: Checkpoint | None) -> tuple[str, Any, list[Utterance]]:
+    """Without --command: a classifier's for a classifier or for a corpus with classes and no text."""
+    config = checkpoint.config() if checkpoint else None
+    port = checkpoint.port(config) if checkpoint else None
+
+    def attempt(command: str) -> tuple[str, Any, list[Utterance]]:
+        task: Any = _TASKS.get(command) or (port.recognition_task if port else "ctc")
+        recipe = _unbuilt(recipe_for(task), flags)
+        recipe.frontend = checkpoint.frontend(checkpoint.config(task)) if checkpoint else Frontend()
+        return command, recipe, recipe.corpus.select(flags.split)
+
+    classifies = port is not None and "classification" in port.tasks and port.has_head(config, "classification")
+    if command := flags.command_to_check or ((classifies or flags.label_column_name) and "train-classifier"):
+        return attempt(command)
+    try:
+        return attempt("finetune")
+    except UsageError as error:
+        with suppress(UsageError):
+            found = attempt("train-classifier")
+            has_no_text = flags.text_column_name is None and all(clip.text is None for clip in found[2])
+            if has_no_text and len({clip.label for clip in found[2]} - {None}) > 1:
+                return found
+        if isinstance(error, NoCorpusError):
+            raise UsageError(f"{error} For audio alone, add --command pretrain.") from error
+        raise
+
+
+def _unbuilt(kind: Any, flags: Any) -> Any:
+    """A recipe that can select and batch its clips, with no model and no device."""
+    given = vars(flags) | {"dataset_name": flags.data, "train_split_name": flags.split}
+    data = kind.arguments[1](
+        **{f.name: given[f.name] for f in fields(kind.arguments[1]) if given.get(f.name) is not None}
+    )
+    model = SimpleNamespace(model_name_or_path=flags.model, config_name="", cache_dir=None)
+    phases = {"do_train": flags.split is not None, "do_eval": False, "eval_strategy": "no"}
+    return kind(model, data, SimpleNamespace(**phases, output_dir="", main_process_first=lambda desc: nullcontext()))
+
+
+def _plan(recipe: Any, checkpoint: Checkpoint | None, flags: Any) -> tuple[BucketPlan, int]:
+    """The training buckets by the recipe's own steps, and how many clips its duration flags leave out."""
+    train, labels, left_out = [], [], []
+    try:
+        clips = recipe.select()
+        recipe.limit(clips)
+        labels = recipe.draft_labels(checkpoint, clips.train)
+        labels_of = dict(zip(map(id, clips.train), labels, strict=True))
+        clips.leave_out(recipe.misfits(clips.train, labels, recipe.frontend) if checkpoint else ())
+        train, labels, left_out = clips.train, [labels_of[id(clip)] for clip in clips.train], clips.left_out
+    except NoClipLeftError as error:
+        logger.warning("%s", error)
+        labels, left_out = [], error.findings
+    except UsageError as error:
+        recipe.corpus.report(whole=True)
+        logger.warning("Training would stop: %s", error)
+    rows = 0 if flags.batch_seconds else flags.per_device_train_batch_size
+    plan = recipe.dataset(train, labels).plan(rows, flags.batch_seconds, flags.max_graphs)
+    return plan, sum("_duration_in_seconds" in finding.problem for finding in left_out)
+
+
 def _outside_the_vocabulary(clips: Sequence[Utterance], encoder: LabelEncoder, total: Counter[str]) -> list[Finding]:
     findings = []
     for clip in clips:
-        if unknown := encoder.coverage([clip.text or ""]).unknown:
+        if unknown := encoder.coverage([clip.text or ""], [clip.language]).unknown:
             total += unknown
             findings.append(Finding(clip, "with characters outside the vocabulary", f"{list_characters(unknown)}."))
     return findings

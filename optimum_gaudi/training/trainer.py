@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers import Trainer, TrainerCallback
 
 from ..backends import select_backend
 from ..backends.memory import explained_if_out_of_memory
-from ..compat import accelerate_settings, wrap_checkpoint_saving
+from ..compat import accelerate_settings, wrap_checkpoint_saving, wrap_optimizer_loading
 from ..errors import UsageError
 from .arguments import GaudiTrainingArguments
 from .batches.caller import CallerBatches
@@ -21,6 +22,7 @@ from .batches.planned import PlannedBatches, check_reporting
 from .batches.task import Task
 from .checkpoints.best import BestCheckpointCallback
 from .checkpoints.resuming import Checkpoints
+from .checkpoints.settings import fixed_optimizer_flags, keeping_settings
 from .checkpoints.termination import TerminationCallback
 from .config import GaudiConfig
 from .device import Device
@@ -101,6 +103,7 @@ class GaudiTrainer(Trainer):
         if args.load_best_model_at_end:
             self.add_callback(BestCheckpointCallback())
         wrap_checkpoint_saving(self, lambda run: self._checkpoints.saving(run, self._record()))
+        wrap_optimizer_loading(self, partial(keeping_settings, self))
         check_vocabulary(self.model, processing_class)
         # Refuses a contradiction now, not at the first step.
         if self._device.plan()[0].compiled:
@@ -135,7 +138,7 @@ class GaudiTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in transformers, but True resumes from the newest whole checkpoint, or starts afresh if there is none."""
-        checkpoint = self._checkpoints.choose(resume_from_checkpoint, self._batches.identity)
+        checkpoint = self._checkpoints.choose(resume_from_checkpoint, self._batches.identity, self._fixed_flags)
         remedy = memory_remedy(self._device.backend, training=True)
         with explained_if_out_of_memory(remedy), self._while_training, self._termination.listening():
             output = super().train(checkpoint, *args, **kwargs)
@@ -178,7 +181,10 @@ class GaudiTrainer(Trainer):
 
     def _record(self) -> dict[str, Any]:
         """What a checkpoint notes beside transformers' files. Every rank calls it."""
-        return {"run": self._batches.identity()} | self._gradients.record()
+        return {"run": self._batches.identity(), "flags": self._fixed_flags()} | self._gradients.record()
+
+    def _fixed_flags(self) -> dict[str, Any]:
+        return {**self._batches.task.fixed_flags, **fixed_optimizer_flags(self.args)}
 
     # Evaluation and output
 
@@ -203,6 +209,8 @@ class GaudiTrainer(Trainer):
         if self.args.should_save:
             self.gaudi_config.save_pretrained(output_dir or self.args.output_dir)
         super().save_model(output_dir, *args, **kwargs)
+        if self.args.should_save:
+            self._batches.task.save_extras(Path(output_dir or self.args.output_dir))
 
 
 def trainer_for(task: Task, args: GaudiTrainingArguments, **options: Any) -> GaudiTrainer:

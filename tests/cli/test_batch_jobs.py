@@ -91,7 +91,7 @@ def test_a_namesake_or_a_changed_file_is_not_taken_for_finished(run, data, tmp_p
 def test_another_models_transcripts_are_not_taken_for_finished(run, data, tmp_path, capsys, decoded):
     command, other = (
         ["transcribe", data / "clip01.wav", "--output", tmp_path / "a.vtt"],
-        write_checkpoint(tmp_path / "b"),
+        write_checkpoint(tmp_path / "b", initializer_range=0.3),
     )
     assert run(*command) == 0 and (tmp_path / "a.vtt").read_text().startswith("WEBVTT\n\n00:00:00.")
     assert run(*command, model=other) == 2

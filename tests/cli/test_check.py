@@ -102,12 +102,13 @@ def test_finetune_lists_what_it_left_out_and_survives_what_decoding_finds(checkp
     flags = {"max_steps": 8, "dataloader_num_workers": 1, "chars_to_ignore": "ж"}
     results = finetune(checkpoint, spoiled, tmp_path / "out", **flags)
     rows = map(json.loads, (tmp_path / "out/left_out.jsonl").read_text().splitlines())
-    assert sorted((row["id"], row["problem"]) for row in rows) == [
+    assert sorted((row["id"] or row["audio"][-10:], row["problem"]) for row in rows) == [
         ("clip00", "unreadable"),
         ("clip01", "empty"),
         ("clip03", "unreadable"),
         ("clip04", "not as long as the manifest says"),
         ("clip05", "too short for their transcript"),
+        ("clip09.wav", "that no manifest lists"),
         ("clip10", "truncated"),
         ("clip19", "also in the evaluation split"),
     ]

@@ -76,8 +76,8 @@ def test_long_audio_goes_on_from_the_last_whole_segment(whisper, monkeypatch):
     a, b, c = (transcriber.tokenizer.encode(f" {letter}", add_special_tokens=False) for letter in "abc")
     script = iter([[0.1, *a, 0.6, 0.7, *b], [0.1, *b, 0.5], [0.0, *c]])
 
-    def decode(batch, lengths, prompt, timestamps):
-        return [prompt], [[FIRST_TIMESTAMP + round(t * 50) if isinstance(t, float) else t for t in next(script)]]
+    def decode(batch, lengths, prompts, timestamps):
+        return prompts, [[FIRST_TIMESTAMP + round(t * 50) if isinstance(t, float) else t for t in next(script)]]
 
     monkeypatch.setattr(transcriber._engine, "_decode", decode)
     transcript = transcriber.transcribe(np.zeros(32_000))

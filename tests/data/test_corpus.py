@@ -12,7 +12,8 @@ import pytest
 import soundfile
 
 from optimum_gaudi.data.audio.waveforms import load
-from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions, gather_inputs
+from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
+from optimum_gaudi.data.corpora.inputs import gather_inputs
 from optimum_gaudi.errors import UsageError
 
 RAMP = np.arange(32_000, dtype=np.float32) / 32_768

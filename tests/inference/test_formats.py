@@ -32,9 +32,11 @@ def test_cues_are_readable_in_order_and_lose_no_word(spoken):
 
 def test_the_two_subtitle_formats():
     transcript, clip = transcript_of(["ONE", "TWO", "四", "五"], [3599.9995, 0.02, 2, 0]), Utterance("a", "a.wav")
-    srt = "1\n01:00:00,000 --> 01:00:01,000\nONE TWO\n\n2\n01:00:02,380 --> 01:00:02,500\n四五\n"
+    srt = "1\n01:00:00,000 --> 01:00:01,000\nONE TWO\n\n2\n01:00:02,380 --> 01:00:02,500\n四 五\n"
     assert render("srt", clip, None, transcript_of(["ONE", "TWO", "四", "五"], [3600, 0.02, 2, 0])) == srt
-    assert re.fullmatch(r"WEBVTT\n\n01:00:00\.000 --> .*\nONE TWO\n\n.*\n四五\n", render("vtt", clip, None, transcript))
+    assert re.fullmatch(
+        r"WEBVTT\n\n01:00:00\.000 --> .*\nONE TWO\n\n.*\n四 五\n", render("vtt", clip, None, transcript)
+    )
     assert render("vtt", clip, None, Transcript("", 1.0)) == "WEBVTT\n"
 
 

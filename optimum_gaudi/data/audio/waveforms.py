@@ -19,6 +19,8 @@ Waveform = NDArray[np.float32]
 
 # Beyond this, the shorter axis of an array is more likely a batch.
 _MAX_ARRAY_CHANNELS = 16
+# Audio that is normalised to a variance of 1 stays below this.
+_LOUDEST_FLOAT = 200
 # Unrelated channels keep all their power when they are added up, and opposite ones lose it.
 _CANCELLED_SHARE, _AUDIBLE_POWER, _FEWEST_SAMPLES = 0.05, 1e-8, 256
 
@@ -104,11 +106,14 @@ class ArrayClip:
         if hasattr(array, "detach"):
             array = array.detach().cpu()
             array = array.float() if array.is_floating_point() else array
-        array = np.asarray(array)
+        try:
+            array = np.asarray(array)
+        except ValueError as error:
+            raise UsageError(f"{id} has rows of different lengths. Pass several clips as a list of arrays.") from error
         if array.dtype.kind not in "fiu" or array.ndim not in (1, 2):
             raise UsageError(
                 f"{id} is not audio: it has dtype {array.dtype} and shape {array.shape}. "
-                "Pass a path, an array of samples, or a list of those."
+                "Pass a path, a file or its bytes, an array of samples, or a list of those."
             )
         if array.ndim == 1:
             array = array[:, None]
@@ -118,10 +123,17 @@ class ArrayClip:
             raise UsageError(f"{id} would have {array.shape[1]} channels. Pass several clips as a list of arrays.")
         check_format(sampling_rate, array.shape[1], id)
         frames = array.astype(np.float32, copy=False)
+        repairs: Repairs = {}
+        peak = max(float(frames.max()), -float(frames.min())) if frames.size else 0.0
         if array.dtype.kind != "f":
-            half_range = 2.0 ** (8 * min(array.itemsize, 4) - 1)
+            # Python's integers, and what numpy makes of them, do not say how wide the samples were.
+            is_widened = array.itemsize > 2 and array.dtype.kind == "i" and peak <= 2**15
+            half_range = 2.0 ** (15 if is_widened else 8 * min(array.itemsize, 4) - 1)
             frames = frames / half_range - (array.dtype.kind == "u")
-        return cls(id, frames, sampling_rate, channel)
+        elif 2 < peak < 2**16 and (peak > _LOUDEST_FLOAT or not (frames % 1).any()):
+            frames = frames / 2**15
+            repairs["too loud"] = f"has samples up to {peak:g}, not 1. They are taken for 16-bit values."
+        return cls(id, frames, sampling_rate, channel, repairs)
 
     @property
     def duration(self) -> float:

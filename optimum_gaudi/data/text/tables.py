@@ -17,7 +17,7 @@ Rows = Iterator[tuple[int, Sequence[Any]]]
 
 _LINES_ABOVE_THE_HEADER = 30
 _WELL_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-_FILE_NAME = re.compile(r"\w\.(wav|flac|mp3|ogg|opus|m4a|webm|mp4|sph)\b", re.IGNORECASE)
+FILE_NAME = re.compile(r"\w\.(wav|flac|mp3|ogg|opus|m4a|webm|mp4|sph)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def _csv_rows(path: Path, lines: Iterator[str], above: int, delimiter: str) -> R
 
 
 def _holds_a_row(cell: str, delimiter: str) -> bool:
-    return "\n" in cell and delimiter in cell and _FILE_NAME.search(cell) is not None
+    return "\n" in cell and delimiter in cell and FILE_NAME.search(cell) is not None
 
 
 def _tsv_rows(path: Path, lines: Iterator[str], above: int, verbatim: bool) -> Rows:

@@ -9,13 +9,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
+from importlib.util import find_spec
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from transformers import Wav2Vec2CTCTokenizer
 
 from ...errors import UsageError, some_of
+from ...temporary import temporarily
+from .casing import lower, upper
 
 
 def clean(text: str, ignored: str) -> str:
@@ -54,40 +57,71 @@ class LabelEncoder:
     """Spells text in a tokenizer's own case. Stock turns a whole corpus in the other case into `<unk>`."""
 
     def __init__(self, tokenizer: Any, ignored: str = "") -> None:
-        self.tokenizer, self.ignored = tokenizer, ignored
-        self._known = {token for token in tokenizer.get_vocab() if len(token) == 1} | {" "}
-        has_upper, has_lower = (any(map(is_case, self._known)) for is_case in (str.isupper, str.islower))
-        self._case = str if has_upper == has_lower else str.upper if has_upper else str.lower
-        long_tokens = [re.escape(token) for token in tokenizer.get_vocab() if len(token) > 1]
-        self._long_token = re.compile("|".join(long_tokens) or "(?!)", re.IGNORECASE)
-        self._separators = {ord(mark): " " for mark in _punctuation() if mark not in self._known}
-        self._typecode = "B" if max(tokenizer.get_vocab().values()) < 256 else "I"
-        # Between two others, as a space at either end would be stripped.
-        self._id_of = cache(lambda character: self._tokenize(f"0{character}0")[1])
+        self.tokenizer, self.ignored, vocabulary = tokenizer, ignored, tokenizer.get_vocab()
+        unwritten = {tokenizer.pad_token, tokenizer.bos_token, tokenizer.eos_token}
+        self._ids = {token: id for token, id in vocabulary.items() if token not in unwritten}
+        self._unknown = self._ids.get(tokenizer.unk_token)
+        self._delimiter = getattr(tokenizer, "word_delimiter_token", None) or ""
+        if self._delimiter in self._ids:
+            self._ids[" "] = self._ids[self._delimiter]
+        letters = [token for token in self._ids if len(token) == 1 or token.isalpha()]
+        has_upper, has_lower = (any(map(is_case, letters)) for is_case in (str.isupper, str.islower))
+        self._case = None if has_upper == has_lower else upper if has_upper else lower
+        long_tokens = sorted((token for token in self._ids if len(token) > 1), key=len, reverse=True)
+        self._long_token = re.compile(f"({'|'.join(map(re.escape, long_tokens)) or '(?!)'})")
+        self._dropped = {mark for mark in _punctuation() if mark not in self._ids}
+        # A bar that someone typed, as for the Hindi full stop, is no more than a space.
+        bars = {self._delimiter} if len(self._delimiter) == 1 else set()
+        self._separators = dict.fromkeys(map(ord, self._dropped | bars), " ")
+        self._typecode = "B" if max(vocabulary.values()) < 256 else "I"
 
-    def encode(self, text: str) -> Sequence[int]:
+    def encode(self, text: str, language: str | None = None) -> Sequence[int]:
         """Label ids. Unknown punctuation separates words; any other unknown character becomes the unknown token."""
-        spelled = " ".join(self._spell(text).translate(self._separators).split())
-        if type(self.tokenizer) is not Wav2Vec2CTCTokenizer or self._long_token.search(spelled):
-            return array("I", self._tokenize(spelled))
-        # The tokenizer is asked once per character, not once per text: a corpus may have millions.
-        return array(self._typecode, map(self._id_of, spelled))
+        ids = (self._ids.get(token, self._unknown) for token in self._tokens(self._spell(text, language)))
+        return array(self._typecode, (id for id in ids if id is not None))
 
-    def _tokenize(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+    def coverage(self, texts: Iterable[str], languages: Iterable[str | None] = ()) -> Coverage:
+        """Of the very tokens that `encode` looks up."""
+        tokens, marks = Counter[str](), Counter[str]()
+        for text, language in zip_longest(texts, languages):
+            tokens.update(found := self._tokens(spelled := self._spell(text, language)))
+            if not self._dropped.isdisjoint(spelled):
+                marks += Counter(filter(self._dropped.__contains__, spelled)) - Counter("".join(found))
+        tokens.pop(" " if " " in self._ids else "", None)
+        unknown = Counter({token: count for token, count in tokens.items() if token not in self._ids})
+        return Coverage(tokens.total() + marks.total(), unknown, marks)
 
-    def coverage(self, texts: Iterable[str]) -> Coverage:
-        counts = Counter(chain.from_iterable(map(self._spell, texts)))
-        del counts[" "]
-        strangers = Counter({character: n for character, n in counts.items() if character not in self._known})
-        dropped = Counter({character: n for character, n in strangers.items() if self._is_dropped(character)})
-        return Coverage(counts.total(), strangers - dropped, dropped)
+    def spaced_like(self, reference: str, heard: str) -> str:
+        """Decoding joins phonemes, so against a `reference` of tokens they are taken apart again."""
+        if type(self.tokenizer) is not Wav2Vec2CTCTokenizer or not self._is_in_tokens(self._spell(reference, None)):
+            return heard
+        pieces = self._long_token.split(self._spell(heard, None))
+        return " ".join(piece if index % 2 else " ".join(piece) for index, piece in enumerate(pieces))
 
-    def _spell(self, text: str) -> str:
-        return self._case(clean(text, self.ignored))
+    def _spell(self, text: str, language: str | None) -> str:
+        text = clean(text, self.ignored)
+        return self._case(text, language or getattr(self.tokenizer, "target_lang", None)) if self._case else text
 
-    def _is_dropped(self, character: str) -> bool:
-        return character not in self._known and is_punctuation(character)
+    def _is_in_tokens(self, text: str) -> bool:
+        """As phonemes are written."""
+        words = text.split()
+        return any(len(word) > 1 and word != self.tokenizer.unk_token for word in words) and self._ids.keys() >= set(
+            words
+        )
+
+    def _tokens(self, text: str) -> Sequence[str]:
+        pieces = self._long_token.split(text)
+        if not (is_in_tokens := len(pieces) > 1 and self._is_in_tokens(text)):
+            pieces[::2] = [piece.translate(self._separators) for piece in pieces[::2]]
+            text = " ".join("".join(pieces).split())
+        if len(pieces) == 1 and type(self.tokenizer) is Wav2Vec2CTCTokenizer:
+            return text  # The tokenizer would take far longer to say so, and a corpus may have millions of texts.
+        if hasattr(self.tokenizer, "do_phonemize"):
+            if is_in_tokens or not (self.tokenizer.do_phonemize and find_spec("phonemizer")):
+                return text.split()
+            return self.tokenizer.phonemize(text.lower()).split()
+        with temporarily(self.tokenizer, "do_lower_case", False):  # Which makes it write capitals.
+            return self.tokenizer.tokenize(text)
 
 
 def check_ctc_head(config: Any, tokenizer: Any, name: str) -> None:
@@ -111,7 +145,7 @@ def build_tokenizer(
     texts: Iterable[str], ignored: str, pad: str, unknown: str, delimiter: str, language: str | None = None
 ) -> Any:
     """A tokenizer over the lower-cased characters of `texts`. The pad token, the CTC blank, has id 0."""
-    characters = {character for text in texts for character in clean(text, ignored).lower()} - {" "}
+    characters = {character for text in texts for character in lower(clean(text, ignored))} - {" "}
     tokens = dict.fromkeys([pad, unknown, delimiter, *sorted(characters)])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "vocab.json")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -12,6 +13,7 @@ from ...backends.memory import explained_if_out_of_memory
 from ...data.audio.waveforms import Clip, sample_count
 from ...data.batching.buckets import Shape, plan_buckets, round_up_to_ladder
 from ...data.batching.threads import prefetched
+from ...data.text.vocabulary import LabelEncoder
 from ...errors import UsageError
 from ...execution.runner import Runner
 from ...execution.warm_up import warm_up
@@ -43,10 +45,18 @@ class CTCEngine(Engine):
         self._hop = int(self._window * (1 - _OVERLAP_SHARE)) // self._stride * self._stride
         self.longest_row = self._window if window_seconds else ONE_PASS_SECONDS * rate
         self._decode = GreedyDecoder(tokenizer, self._stride / rate)
+        self.language = getattr(tokenizer, "target_lang", None)
         self._shapes: list[Shape] = []
         self._warm_shapes: set[Shape] = set()
 
-    def _prepare(self, lengths: Sequence[int]) -> None:
+    def spaced_like(self, reference: str, text: str) -> str:
+        return self._encoder.spaced_like(reference, text)
+
+    @cached_property
+    def _encoder(self) -> LabelEncoder:
+        return LabelEncoder(self._decode.tokenizer)
+
+    def _prepare(self, clips: Sequence[Clip], lengths: Sequence[int]) -> None:
         self._model = self.runner.prepare()
         if not self.is_static:
             return
@@ -65,7 +75,9 @@ class CTCEngine(Engine):
             return next(shape for shape in self._shapes if shape.samples >= longest)
         return Shape(self._rows_for(longest, clips), longest)
 
-    def _transcribe_batch(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Transcript | None]:
+    def _transcribe_batch(
+        self, batch: Mapping[str, Tensor], lengths: list[int], clips: Sequence[Clip]
+    ) -> list[Transcript | None]:
         rows = zip(self._frames(batch, lengths), lengths, strict=True)
         return [self._decode(frames, length / self.sampling_rate) for frames, length in rows]
 
@@ -88,7 +100,7 @@ class CTCEngine(Engine):
                     [window.start // self._stride for window in some], self._frames(batch, lengths), strict=True
                 )
 
-        frames = stitch(window_frames(), self._model.config.pad_token_id)
+        frames = stitch(window_frames(), self._decode.tokenizer.pad_token_id)
         return self._decode(frames, end / self.sampling_rate)
 
     def _frames(self, batch: Mapping[str, Tensor], lengths: list[int]) -> list[Frames]:

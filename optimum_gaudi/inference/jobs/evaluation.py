@@ -5,52 +5,74 @@ import io
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...data.utterance import Utterance
-from ..scoring import NORMALIZATIONS, Score, totals
-from ..transcript import Transcript
-from .journal import replace_file
+from ...printable import printable
+from ..scoring import Normalization, Score, totals
+from .writing import encoded, replace_file
 
 PER_CLIP_SUFFIXES = (".csv", ".jsonl")
 
 
-class Evaluation:
-    def __init__(self, normalization: str) -> None:
-        self.normalization = normalization
-        self._clips: list[tuple[Utterance, str, float, Score]] = []
+class _Scored(NamedTuple):
+    clip: Utterance
+    name: str
+    text: str
+    seconds: float
+    score: Score
 
-    def add(self, clip: Utterance, transcript: Transcript) -> None:
-        score = Score.of(clip.text or "", transcript.text, normalization=self.normalization)
-        self._clips.append((clip, transcript.text, transcript.duration, score))
-
-    def summary(self, worst: int) -> dict[str, Any]:
-        ranked = sorted((each for each in self._clips if each[3].errors), key=lambda each: -each[3].errors)[:worst]
-        return totals([score for *_, score in self._clips]) | {
-            "clips": len(self._clips),
-            "audio_seconds": sum(seconds for _, _, seconds, _ in self._clips),
-            "normalization": f"{self.normalization}: {NORMALIZATIONS[self.normalization]}",
-            "worst": [_row(*each) | {"alignment": each[3].aligned()} for each in ranked],
+    def as_row(self) -> dict[str, Any]:
+        score = self.score
+        return {
+            "id": self.name,
+            "audio": str(self.clip.audio),
+            "duration": self.seconds,
+            "reference": self.clip.text,
+            "text": self.text,
+            "wer": score.errors / score.words if score.words else None,
+            "cer": score.character_errors / score.characters if score.characters else None,
+            **{name: getattr(score, name) for name in ("substitutions", "deletions", "insertions", "words")},
         }
 
-    def write(self, path: Path) -> None:
-        rows = [_row(*each) for each in self._clips]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        jsonl = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        replace_file(path, jsonl if path.suffix.lower() == ".jsonl" else _as_csv(rows))
+
+class Evaluation:
+    """One model's. `language` is that of the rows which name none."""
+
+    def __init__(self, model: str, normalization: Normalization, language: str | None) -> None:
+        self.model, self._normalization, self._language = model, normalization, language
+        self.clips: list[_Scored] = []
+
+    @property
+    def scores(self) -> list[Score]:
+        return [each.score for each in self.clips]
+
+    def add(self, clip: Utterance, name: str, text: str, seconds: float) -> None:
+        score = Score.of(clip.text or "", text, "", self._normalization, clip.language or self._language)
+        self.clips.append(_Scored(clip, name, text, seconds, score))
+
+    def keep_only(self, clips: Sequence[Utterance]) -> None:
+        wanted = set(map(id, clips))
+        self.clips = [each for each in self.clips if id(each.clip) in wanted]
+
+    def summary(self, worst: int) -> dict[str, Any]:
+        ranked = sorted((each for each in self.clips if each.score.errors), key=lambda each: -each.score.errors)
+        return totals(self.scores) | {
+            "clips": len(self.clips),
+            "audio_seconds": sum(each.seconds for each in self.clips),
+            "worst": [each.as_row() | {"alignment": each.score.aligned()} for each in ranked[:worst]],
+        }
 
 
-def _row(clip: Utterance, text: str, seconds: float, score: Score) -> dict[str, Any]:
-    return {
-        "id": clip.id,
-        "audio": str(clip.audio),
-        "duration": seconds,
-        "reference": clip.text,
-        "text": text,
-        "wer": score.errors / score.words if score.words else None,
-        "cer": score.character_errors / score.characters if score.characters else None,
-        **{name: getattr(score, name) for name in ("substitutions", "deletions", "insertions", "words")},
-    }
+def write_report(path: Path, evaluations: Sequence[Evaluation]) -> None:
+    """A row per clip, or for several models one per clip and model."""
+    rows = [
+        each.as_row() | ({"model": evaluation.model} if len(evaluations) > 1 else {})
+        for same_clip in zip(*(evaluation.clips for evaluation in evaluations), strict=True)
+        for evaluation, each in zip(evaluations, same_clip, strict=True)
+    ]
+    lines = (printable(json.dumps(row, ensure_ascii=False)) + "\n" for row in rows)
+    replace_file(path, encoded("".join(lines) if path.suffix.lower() == ".jsonl" else _as_csv(rows)))
 
 
 def _as_csv(rows: Sequence[dict[str, Any]]) -> str:

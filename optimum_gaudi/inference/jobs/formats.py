@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import regex
 
 from ...data.utterance import Utterance
-from ..transcript import UNSPACED, Segment, Transcript, Word, join_words
+from ...printable import printable
+from ..transcript import UNSPACED, Segment, Transcript, Word
 
 FORMATS = ("txt", "jsonl", "srt", "vtt")
 SUBTITLES = ("srt", "vtt")
@@ -17,7 +18,7 @@ SUBTITLES = ("srt", "vtt")
 # The usual broadcast limits.
 _LINE_CHARACTERS, _MAX_CUE_SECONDS, _MIN_CUE_SECONDS = 42, 7.0, 1.0
 _PAUSE_SECONDS = 1.0
-_WORD = regex.compile(rf"{UNSPACED}[\p{{M}}\p{{P}}]*|\S+")
+_WORD = regex.compile(rf"\s*(?:{UNSPACED}[\p{{M}}\p{{P}}]*|(?:(?!{UNSPACED})\S)+)")
 # SRT has no escapes, so what players take for markup becomes a look-alike.
 _SRT_SAFE = str.maketrans("<>{}", "\u2039\u203a\uff5b\uff5d")
 
@@ -35,21 +36,21 @@ def render(format: str, clip: Utterance, name: str | None, transcript: Transcrip
             "id": name or clip.id,
             "audio": str(clip.audio),
             **({} if clip.offset is None else {"offset": clip.offset}),
+            **({} if clip.channel is None else {"channel": clip.channel}),
         }
         row |= {"duration": transcript.duration, "text": transcript.text}
         if transcript.segments is None:
             row["words"] = [word._asdict() for word in transcript.words]
         else:
             row |= {"language": transcript.language, "segments": [each._asdict() for each in transcript.segments]}
-        # Some readers end a line at these two as well.
-        return json.dumps(row, ensure_ascii=False).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029") + "\n"
+        return printable(json.dumps(row, ensure_ascii=False)) + "\n"
     if format == "txt":
         text = " ".join(transcript.text.splitlines())
-        return f"{text}\n" if name is None else f"{name}\t{text}\n"
+        return printable(text if name is None else f"{name}\t{text}") + "\n"
     blocks, shift = ["WEBVTT\n"] if format == "vtt" else [], clip.offset or 0
     for number, cue in enumerate(cues(transcript), 1):
         times = f"{_clock(shift + cue.start)} --> {_clock(shift + cue.end)}"
-        text = "\n".join(cue.lines)
+        text = "\n".join(map(printable, cue.lines))
         if format == "srt":
             blocks.append(f"{number}\n{times.replace('.', ',')}\n{text.translate(_SRT_SAFE)}\n")
         else:
@@ -59,7 +60,7 @@ def render(format: str, clip: Utterance, name: str | None, transcript: Transcrip
 
 def cues(transcript: Transcript) -> list[Cue]:
     """At most two lines and 7 s each, broken at pauses, and shown for a second where there is room."""
-    runs = [transcript.words] if transcript.segments is None else map(_spread, transcript.segments)
+    runs = [_as_written(transcript)] if transcript.segments is None else map(_spread, transcript.segments)
     groups = [group for words in runs for group in _grouped(words)]
     limits = [group[0].start for group in groups[1:]] + [transcript.duration]
     return [
@@ -81,11 +82,26 @@ def _grouped(words: Sequence[Word]) -> list[Sequence[Word]]:
     return groups
 
 
+def _as_written(transcript: Transcript) -> list[Word]:
+    """Each word with the space that the text has before it, if any."""
+    words, position = [], 0
+    for word in transcript.words:
+        start = transcript.text.find(word.word, position, position + len(word.word) + _LINE_CHARACTERS)
+        words.append(word._replace(word=f" {word.word}" if start != position else word.word))
+        position = position if start < 0 else start + len(word.word)
+    return words
+
+
 def _spread(segment: Segment) -> list[Word]:
     """Words at the times that their letters suggest. Good enough to divide a long segment into cues."""
     pace = (segment.end - segment.start) / max(len(segment.text), 1)
     return [
-        Word(match[0], segment.start + pace * match.start(), segment.start + pace * match.end(), 1.0)
+        Word(
+            match[0],
+            segment.start + pace * (match.end() - len(match[0].lstrip())),
+            segment.start + pace * match.end(),
+            1.0,
+        )
         for match in _WORD.finditer(segment.text)
     ]
 
@@ -105,7 +121,7 @@ def _fits(words: Sequence[Word]) -> bool:
 
 def _lines(words: Sequence[Word]) -> list[str]:
     """Two lines are made about equally long."""
-    text = " ".join(join_words(word.word for word in words).split())
+    text = " ".join("".join(word.word for word in words).split())
     widths = range(min(len(text) // 2, _LINE_CHARACTERS), _LINE_CHARACTERS) if len(text) > _LINE_CHARACTERS else ()
     options = (textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=" " not in text) for width in widths)
     balanced = next(

@@ -35,6 +35,7 @@ class Job:
                     self._fail(Finding(clip, "unreadable", str(result)))
                     continue
                 yield clip, result
+        self.clips = without(self.clips, self.failures)
 
     def _fail(self, finding: Finding) -> None:
         logger.error("%s", finding.detail)

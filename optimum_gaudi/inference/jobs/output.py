@@ -1,35 +1,54 @@
 """Where transcripts go: a stream, one file with a line per clip, or a file per clip."""
 
 import json
-import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from ...data.corpora.inputs import distinct_names, wanted_names
+from ...data.corpora.layouts.own_outputs import digest_of
 from ...data.utterance import Utterance
 from ...errors import UsageError
+from ...log import logger
+from ...printable import printable
 from ..transcript import Transcript
 from .formats import FORMATS, SUBTITLES, render
-from .journal import Journal, file_stem, replace_file, source_of
+from .journal import MANY_CLIPS, ONE_CLIP, Journal
+from .sources import part_of, place_of
+from .writing import check_writable_folder, encoded, refuse_to_overwrite, replace_file, sole_writer
+
+_DEVICE_NAME = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+# Whoever writes one of these endings means a file.
+_OTHER_FORMATS = re.compile(
+    r"(nd)?json|[ct]sv|xlsx?|docx?|pdf|md|html?|xml|ya?ml|text|log|ass|ssa|sub|lrc|ctm|textgrid"
+)
 
 
 class Output:
     """Building one changes nothing, but refuses whatever would be overwritten. This one is a stream."""
 
-    def __init__(self, clips: Sequence[Utterance], format: str, stream: TextIO) -> None:
-        self.todo, self._format, self._stream, self._bare = list(clips), format, stream, len(clips) == 1
+    def __init__(self, clips: Sequence[Utterance], format: str, stream: TextIO, settings: Mapping[str, Any]) -> None:
+        self.todo, self.settings, self._format, self._stream = list(clips), settings, format, stream
+        self.spared: list[str] = []
+        """The outputs that are outdated, but that someone may have edited."""
+        self._names: dict[int, Any] = dict(zip(map(id, clips), distinct_names(clips), strict=True))
 
     def start(self) -> None:
         """Call it before the first `write`."""
 
     def write(self, clip: Utterance, transcript: Transcript) -> None:
-        self._stream.write(render(self._format, clip, None if self._bare else _one_line(clip.id), transcript))
+        self._stream.write(
+            render(self._format, clip, self._names[id(clip)] if len(self._names) > 1 else None, transcript)
+        )
         self._stream.flush()
 
-    def finish(self) -> None:
-        """Call it after the last `write`."""
+    def end(self, is_finished: bool) -> None:
+        """Call it after the last `write`, unless that failed."""
 
 
+@contextmanager
 def open_output(
     clips: Sequence[Utterance],
     format: str | None,
@@ -37,8 +56,13 @@ def open_output(
     stream: TextIO,
     settings: Mapping[str, Any],
     overwrite: bool,
-) -> Output:
+) -> Iterator[Output]:
     suffix = path.suffix.lower().removeprefix(".") if path and not path.is_dir() else ""
+    if _OTHER_FORMATS.fullmatch(suffix):
+        raise UsageError(
+            f"--output ends in .{suffix}, which is not a format that is written. End it in .jsonl, .txt, .srt or .vtt, "
+            "or name a folder."
+        )
     is_file = suffix in FORMATS
     format = format or (suffix if is_file else "txt")
     if is_file and suffix != format:
@@ -46,110 +70,129 @@ def open_output(
     if format in SUBTITLES and len(clips) > 1 and (path is None or is_file):
         raise UsageError(f"Each of the {len(clips)} clips needs a subtitle file of its own. Give --output a folder.")
     if path is None:
-        return Output(clips, format, stream)
-    check_writable_folder(path.parent if is_file else path, "--output")
-    clips = list({source_of(clip): clip for clip in clips}.values())
-    if format == "jsonl" or (is_file and len(clips) > 1):
-        return _Lines(clips, format, path if is_file else path / "transcripts.jsonl", settings, overwrite)
-    if is_file:
-        return _Files(clips, format, path.parent, {**settings, "input": source_of(clips[0])}, overwrite, path.name)
-    return _Files(clips, format, path, settings, overwrite)
+        yield Output(clips, format, stream, settings)
+        return
+    distinct = list({(place_of(clip), part_of(clip)): clip for clip in clips}.values())
+    if len(distinct) < len(clips):
+        logger.warning("%d clips repeat others exactly, and are written once.", len(clips) - len(distinct))
+    file = path if is_file else path / "transcripts.jsonl" if format == "jsonl" else None
+    folder, name = (file.parent, file.name) if file else (path, format)
+    check_writable_folder(folder, "--output")
+    with sole_writer(folder / f".{name}.lock", file or folder):
+        has_lines = file is not None and (format == "jsonl" or len(distinct) > 1)
+        if file and not overwrite and not (folder / f".{name}.journal").exists():
+            refuse_to_overwrite(file)
+        settings = {**settings, "input": MANY_CLIPS if has_lines else ONE_CLIP} if file else settings
+        journal = Journal(folder / f".{name}.journal", settings, distinct, overwrite)
+        yield (_Lines if has_lines else _Files)(distinct, format, journal, overwrite, file)
 
 
-def check_writable_folder(folder: Path, flag: str) -> None:
-    """Raise unless `folder` is, or can be made, a folder to write in. Creates nothing."""
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UsageError(f"{existing} is not a folder that you can write in. Choose another {flag}.")
-
-
-def refuse_to_overwrite(path: Path) -> None:
-    if os.path.lexists(path):
-        raise UsageError(f"{path} already exists. Choose another --output, or add --overwrite.")
+def file_stem(id: str) -> str:
+    """Never a path, a hidden file or a Windows device, and short enough for any file system."""
+    stem = re.sub(r'[\\/:*?"<>|\x00-\x1f]|^\.', "_", id).encode(errors="replace")[:200].decode(errors="ignore")
+    return f"_{stem}" if not stem or _DEVICE_NAME.fullmatch(stem) else stem
 
 
 class _Files(Output):
     def __init__(
-        self,
-        clips: Sequence[Utterance],
-        format: str,
-        folder: Path,
-        settings: Mapping[str, Any],
-        overwrite: bool,
-        only_file: str | None = None,
+        self, clips: Sequence[Utterance], format: str, journal: Journal, overwrite: bool, only_file: Path | None
     ) -> None:
-        self._format, self._folder = format, folder
-        self._journal = journal = Journal(folder / f".{only_file or format}.journal", settings, overwrite)
-        self._files: dict[int, tuple[str, Path]] = {}
-        self.todo = []
-        for clip in clips:
-            known = journal.name_of(clip)
-            name = known or journal.new_name(file_stem(clip.id))
-            file = folder / (only_file or f"{file_stem(name)}.{format}")
-            if known is None and not overwrite:
-                refuse_to_overwrite(file)
-            if overwrite or not journal.is_current(clip) or not file.is_file():
+        self._format, self._journal, self._overwrite, self._only_file = format, journal, overwrite, only_file
+        self.todo, self.spared, self.settings, self._names = [], [], journal.settings, {}
+        if only_file:
+            journal.entries = {entry.name: entry for entry in filter(None, map(journal.entry_of, clips))}
+        for clip, wanted in zip(clips, wanted_names(clips), strict=True):
+            self._names[id(clip)] = journal.name_of(clip, file_stem(wanted))
+            if journal.entry_of(clip) is None and not overwrite:
+                refuse_to_overwrite(self._file_of(clip))
+            is_done = journal.is_current(clip) and self._file_of(clip).is_file() and not overwrite
+            if not is_done and self._may_write(clip):
                 self.todo.append(clip)
-                self._files[id(clip)] = name, file
 
     def start(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
         self._journal.start()
 
     def write(self, clip: Utterance, transcript: Transcript) -> None:
-        name, file = self._files[id(clip)]
-        file.unlink(missing_ok=True)  # Or a crash here would let an outdated one pass for finished.
-        self._journal.note(clip, name)
-        replace_file(file, render(self._format, clip, None, transcript))
+        if self._may_write(clip):
+            file, content = self._file_of(clip), encoded(render(self._format, clip, None, transcript))
+            file.unlink(missing_ok=True)  # Or a crash here would let an outdated one pass for finished.
+            self._journal.note(clip, self._names[id(clip)], digest_of(content))
+            replace_file(file, content)
+
+    def _file_of(self, clip: Utterance) -> Path:
+        return self._only_file or self._journal.path.with_name(f"{file_stem(self._names[id(clip)])}.{self._format}")
+
+    def _may_write(self, clip: Utterance) -> bool:
+        file, entry = self._file_of(clip), self._journal.entry_of(clip)
+        if self._overwrite or not file.is_file() or (entry and entry.output == digest_of(file.read_bytes())):
+            return True
+        self.spared.append(str(file))
+        return False
 
 
 class _Lines(Output):
-    def __init__(
-        self, clips: Sequence[Utterance], format: str, path: Path, settings: Mapping[str, Any], overwrite: bool
-    ) -> None:
-        self._format, self._path = format, path
-        journal_path = path.with_name(f".{path.name}.journal")
-        if not overwrite and not journal_path.exists():
-            refuse_to_overwrite(path)
-        self._journal = journal = Journal(journal_path, {**settings, "input": "a line per clip"}, overwrite)
-        self._names = {id(clip): journal.name_of(clip) or journal.new_name(_one_line(clip.id)) for clip in clips}
-        outdated = {self._names[id(clip)] for clip in clips if not journal.is_current(clip)}
-        self._kept = [] if overwrite else [line for line in self._lines() if self._name_in(line) not in outdated]
+    """The lines that it did not write itself keep their bytes."""
+
+    def __init__(self, clips: Sequence[Utterance], format: str, journal: Journal, overwrite: bool, path: Any) -> None:
+        self._format, self._journal, self._path, self.settings = format, journal, path, journal.settings
+        names = [journal.name_of(clip, wanted) for clip, wanted in zip(clips, wanted_names(clips), strict=True)]
+        self._names = dict(zip(map(id, clips), names, strict=True))
+        outdated = {
+            printable(name): clip for name, clip in zip(names, clips, strict=True) if not journal.is_current(clip)
+        }
+        self._kept, self.spared = [], []
+        for line in [] if overwrite else self._whole_lines():
+            if clip := outdated.get(name := self._name_in(line)):
+                if (entry := journal.entry_of(clip)) and entry.output == _digest_of_line(line):
+                    continue
+                self.spared.append(f"the line of {name} in {path}")
+            self._kept.append(line)
         finished = set(map(self._name_in, self._kept))
-        self.todo = [clip for clip in clips if self._names[id(clip)] not in finished]
+        self.todo = [clip for clip, name in zip(clips, names, strict=True) if printable(name) not in finished]
 
     def start(self) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
         self._journal.start()
-        replace_file(self._path, "".join(self._kept))
+        if self.todo:
+            replace_file(self._path, b"".join(self._kept))
 
     def write(self, clip: Utterance, transcript: Transcript) -> None:
-        name = self._names[id(clip)]
-        self._journal.note(clip, name)
-        with self._path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            file.write(render(self._format, clip, name, transcript))
+        line = encoded(render(self._format, clip, name := self._names[id(clip)], transcript))
+        self._journal.note(clip, name, _digest_of_line(line))
+        with self._path.open("ab") as file:
+            file.write(line)
 
-    def finish(self) -> None:
+    def end(self, is_finished: bool) -> None:
         """A rerun's lines belong between the earlier ones. Those of other inputs stay in front."""
-        if self._kept:
-            order = {name: position for position, name in enumerate(self._names.values())}
-            replace_file(
-                self._path, "".join(sorted(self._lines(), key=lambda line: order.get(self._name_in(line), -1)))
-            )
+        if is_finished and self._kept:
+            order = {printable(name): position for position, name in enumerate(self._names.values())}
+            lines = sorted(self._lines(), key=lambda line: order.get(self._name_in(line), -1))
+            replace_file(self._path, b"".join(line if line.endswith(b"\n") else line + b"\n" for line in lines))
+        self._journal.end("finished" if is_finished else "stopped")
 
-    def _lines(self) -> list[str]:
-        """Without a last one that a crash cut short."""
-        text = self._path.read_text(encoding="utf-8-sig", errors="replace") if self._path.is_file() else ""
-        return [f"{line}\n" for line in text.split("\n")[:-1]]
+    def _lines(self) -> list[bytes]:
+        content = self._path.read_bytes() if self._path.is_file() else b""
+        if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+            raise UsageError(f"{self._path} has been saved as UTF-16. Save it as UTF-8, or choose another --output.")
+        return re.findall(rb".*\n|.+", content.removeprefix(b"\xef\xbb\xbf"))
 
-    def _name_in(self, line: str) -> str:
-        if self._format == "txt":
-            return line.partition("\t")[0]
+    def _whole_lines(self) -> list[bytes]:
+        """A last line without an end is an editor's, or was cut short by a crash."""
+        lines, journal = self._lines(), self._journal
+        if not lines or lines[-1].endswith(b"\n"):
+            return lines
+        written = {printable(name) for name in journal.entries if journal.ending or name != journal.last_name}
+        if journal.ending == "finished" or self._name_in(lines[-1]) in written:
+            return [*lines[:-1], lines[-1] + b"\n"]
+        logger.warning("The last line of %s was cut short, and is written again: %r", self._path, lines[-1][:80])
+        return lines[:-1]
+
+    def _name_in(self, line: bytes) -> str:
+        text = line.decode(errors="replace")
         try:
-            return str(json.loads(line)["id"])
+            return printable(text.partition("\t")[0] if self._format == "txt" else str(json.loads(text)["id"]))
         except (ValueError, KeyError, TypeError):
             return ""
 
 
-def _one_line(id: str) -> str:
-    return " ".join(id.split())
+def _digest_of_line(line: bytes) -> str:
+    return digest_of(line.rstrip(b"\r\n"))

@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -13,6 +14,7 @@ from ...compat import adapter_weights
 from ...data.audio.waveforms import sample_count
 from ...data.batching.loading import SpeechDataset
 from ...data.corpora.screening import Finding
+from ...data.text.casing import lower
 from ...data.text.vocabulary import LabelEncoder, clean
 from ...data.utterance import Utterance
 from ...errors import UsageError
@@ -45,21 +47,27 @@ class CTCRecipe(Recipe):
             raise UsageError(
                 "--target_language cannot be used with FSDP or DeepSpeed. Use DDP: there is little to shard."
             )
-        limit_durations(clips, self.data_args, Frontend())
-        texts = [clip.text or "" for clip in clips.train]
-        self.model, self._encoder = load_model(self.checkpoint, texts, self.model_args, self.data_args)
+        self.frontend = self.checkpoint.frontend(self.checkpoint.config("ctc"))
+        self.limit(clips)
+        self.model, self._encoder = load_model(
+            self.checkpoint, clips.train, self.model_args, self.data_args, self.output
+        )
         self.frontend = self.checkpoint.frontend(self.model.config)
         self.processor = self.frontend.processor(self._encoder.tokenizer)
 
+    def limit(self, clips: Clips) -> None:
+        limit_durations(clips, self.data_args, self.frontend)
+
     def label(self, clips: Sequence[Utterance]) -> Labels:
-        return [self._encoder.encode(clip.text or "") for clip in clips]
+        return [self._encoder.encode(clip.text or "", clip.language) for clip in clips]
 
     @staticmethod
-    def draft_labels(checkpoint: Checkpoint, texts: Sequence[str]) -> Labels:
-        """As long as those of `label`, and made without the weights."""
-        if checkpoint.has_vocabulary():
-            return list(map(LabelEncoder(checkpoint.tokenizer()).encode, texts))
-        return [list(map(ord, clean(text, "").lower())) for text in texts]  # A built one has a token per character.
+    def draft_labels(checkpoint: Checkpoint | None, clips: Sequence[Utterance]) -> Labels:
+        if checkpoint is not None and checkpoint.has_vocabulary():
+            encoder = LabelEncoder(checkpoint.tokenizer())
+            return [encoder.encode(clip.text or "", clip.language) for clip in clips]
+        # A built vocabulary has a token per character.
+        return [list(map(ord, lower(clean(clip.text or "", ""), clip.language))) for clip in clips]
 
     @staticmethod
     def misfits(clips: Sequence[Utterance], labels: Labels, frontend: Frontend) -> Iterator[Finding]:
@@ -77,7 +85,11 @@ class CTCRecipe(Recipe):
         return [_Hypothesis(self._encoder.tokenizer.decode(ids), len(ids), ids.count(blank)) for ids in rows]
 
     def score(self, dataset: SpeechDataset, results: list[_Hypothesis]) -> dict[str, float]:
-        scores = score_transcripts(dataset, [each.text for each in results], self._encoder.ignored)
+        clips: Any = dataset.clips
+        texts = [
+            self._encoder.spaced_like(clip.text or "", each.text) for clip, each in zip(clips, results, strict=True)
+        ]
+        scores = score_transcripts(dataset, texts, self._encoder.ignored, self.model_args.target_language)
         blank_share = sum(each.blanks for each in results) / max(sum(each.frames for each in results), 1)
         if blank_share >= _SUSPICIOUS_BLANK_SHARE and self.args.process_index == 0:
             logger.warning(
@@ -88,11 +100,11 @@ class CTCRecipe(Recipe):
             )
         return scores | {"blank_share": blank_share}
 
-    def save_extras(self) -> None:
-        """The file that `load_adapter` reads."""
-        if language := self.model_args.target_language:
+    def save_extras(self, folder: Path) -> None:
+        super().save_extras(folder)
+        if language := self.model_args.target_language:  # The file that `load_adapter` reads.
             weights = {name: each.detach().cpu() for name, each in adapter_weights(self.model).items()}
-            save_file(weights, self.output / f"adapter.{language}.safetensors", {"format": "pt"})
+            save_file(weights, folder / f"adapter.{language}.safetensors", {"format": "pt"})
 
 
 RECIPE = CTCRecipe

@@ -2,23 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ...checkpoints import Checkpoint, languages_of, warn_of_new_weights
 from ...compat import adapter_weights
-from ...data.text.vocabulary import LabelEncoder, build_tokenizer, check_ctc_head, list_characters
+from ...data.text.casing import lower
+from ...data.text.vocabulary import LabelEncoder, build_tokenizer, check_ctc_head, clean, list_characters
+from ...data.utterance import Utterance
 from ...errors import UsageError
 from ...log import logger
 from .arguments import DataArguments, ModelArguments
 
 # Above this share of unknown characters, a vocabulary is taken to be for another language.
 _MAX_UNKNOWN_SHARE = 0.01
+_SPECIAL_TOKENS = ("pad_token", "unk_token", "word_delimiter_token")
 
 
 def load_model(
-    checkpoint: Checkpoint, texts: Sequence[str], arguments: ModelArguments, data: DataArguments
+    checkpoint: Checkpoint, clips: Sequence[Utterance], arguments: ModelArguments, data: DataArguments, output: Path
 ) -> tuple[Any, LabelEncoder]:
-    """The model to train on `texts` (none for evaluation only), and the encoder of its labels."""
+    """The model to train on `clips` (none for evaluation only), and the encoder of its labels."""
     config = checkpoint.config("ctc")
     head = checkpoint.port(config).head("ctc")
     language, had_adapters = arguments.target_language, getattr(config, "adapter_attn_dim", None)
@@ -27,8 +31,14 @@ def load_model(
         head.check_attention_adapters(config)
     if language and not (had_adapters or arguments.adapter_attn_dim):
         raise UsageError(f"{checkpoint.name} has no attention adapters. Add some with --adapter_attn_dim 16.")
-    encoder, new_head = _choose_vocabulary(checkpoint, config, texts, arguments, data)
+    # The languages of one folder share their tokenizer's settings.
+    earlier = Checkpoint(str(output)).tokenizer() if language and any(output.glob("adapter.*.safetensors")) else None
+    if earlier and languages_of(earlier):
+        data = replace(data, **{name: getattr(earlier, name) for name in _SPECIAL_TOKENS})
+    encoder, new_head = _choose_vocabulary(checkpoint, config, clips, arguments, data)
     tokenizer = encoder.tokenizer
+    if earlier and languages_of(earlier):
+        tokenizer.vocab = earlier.vocab | tokenizer.vocab
     if new_head:
         config.vocab_size = len(tokenizer)
     if new_head or language:
@@ -49,7 +59,7 @@ def load_model(
 
 
 def _choose_vocabulary(
-    checkpoint: Checkpoint, config: Any, texts: Sequence[str], arguments: ModelArguments, data: DataArguments
+    checkpoint: Checkpoint, config: Any, clips: Sequence[Utterance], arguments: ModelArguments, data: DataArguments
 ) -> tuple[LabelEncoder, bool]:
     """The label encoder, and whether it needs a new CTC head."""
     ignored = data.ignored_characters
@@ -63,17 +73,18 @@ def _choose_vocabulary(
         raise UsageError("--vocabulary build and --tokenizer_name_or_path contradict each other. Drop one of them.")
     tokenizer = replace(checkpoint, name=source).tokenizer(language) if source else own
     new_head = arguments.vocabulary == "build" or own is None or own.get_vocab() != tokenizer.get_vocab()  # type: ignore[union-attr]
-    if new_head and not texts:
+    if new_head and not clips:
         raise UsageError(f"{checkpoint.name} has no trained CTC head for this vocabulary. Add --do_train.")
 
     if tokenizer is None or arguments.vocabulary == "build":
+        texts = (lower(clean(clip.text or "", ignored), clip.language or language) for clip in clips)
         tokenizer = build_tokenizer(texts, ignored, data.pad_token, data.unk_token, data.word_delimiter_token, language)
         why = "as asked" if arguments.vocabulary == "build" else "as the checkpoint has none"
         logger.info("Vocabulary: built %d tokens from the training text, %s; the CTC head is new.", len(tokenizer), why)
         return LabelEncoder(tokenizer, ignored), True
 
     encoder = LabelEncoder(tokenizer, ignored)
-    coverage = encoder.coverage(texts)
+    coverage = encoder.coverage((clip.text or "" for clip in clips), (clip.language for clip in clips))
     if coverage.unknown_share > _MAX_UNKNOWN_SHARE:
         raise UsageError(
             f"The vocabulary of {source or checkpoint.name} lacks {coverage.unknown_share:.1%} of the training "

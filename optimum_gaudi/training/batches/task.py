@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -20,6 +21,8 @@ class Task(TrainerCallback):
     """The keys of `score`."""
     label_names: tuple[str, ...] = ("labels",)
     extra_inputs: Mapping[str, Any] = MappingProxyType({})
+    fixed_flags: Mapping[str, Any] = MappingProxyType({})
+    """What a resumed run may not change."""
     device: Device
     """The trainer's."""
 
@@ -45,6 +48,9 @@ class Task(TrainerCallback):
 
     def evaluating(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def save_extras(self, folder: Path) -> None:
+        """Beside the model, in a checkpoint too."""
 
     def on_bad_clip(self, clip: Any, problem: str) -> None:
         """Told of a clip whose header was fine but whose audio is not. Its row is left empty."""

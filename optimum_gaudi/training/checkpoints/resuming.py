@@ -9,6 +9,7 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
+from ...checkpoints.lora import BASE_WEIGHTS
 from ...compat import RESUMED_EPOCH_DROPS_ITS_SHORT_STEP
 from ...errors import UsageError
 from ...log import logger
@@ -25,8 +26,10 @@ class Checkpoints(TrainerCallback):
         """The record of the checkpoint that the run goes on from."""
         self._end_of_resumed_epoch: int | None = None
 
-    def choose(self, wanted: Any, identity: Callable[[], dict[str, Any]]) -> str | None:
-        """The folder to resume from, given one or True. Its run must have had this `identity`."""
+    def choose(
+        self, wanted: Any, identity: Callable[[], dict[str, Any]], flags: Callable[[], dict[str, Any]]
+    ) -> str | None:
+        """The folder to resume from, given one or True. Its run must have had this `identity` and `flags`."""
         args, self.resumed = self._trainer.args, {}
         if args.should_save:
             store.recover(Path(args.output_dir))
@@ -38,6 +41,14 @@ class Checkpoints(TrainerCallback):
                 f"{checkpoint} is not a whole training checkpoint. Give --resume_from_checkpoint no value, "
                 "to take the newest whole one."
             )
+        for name, now in flags().items():
+            if (then := record.get("flags", {}).get(name, now)) != now:
+                change = (
+                    "has other weights than the run began with" if name == BASE_WEIGHTS else f"was {then}, not {now}"
+                )
+                raise UsageError(
+                    f"Cannot resume {checkpoint}: {name} {change}. Restore it, or start a new run elsewhere."
+                )
         before = record.get("run", {})
         for name, now in identity().items():
             if before.get(name, now) != now and not args.ignore_data_skip:
@@ -81,6 +92,7 @@ class Checkpoints(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # transformers would give a run that is resumed from its last checkpoint one more step.
         control.should_training_stop |= state.global_step >= state.max_steps
+        state.compute_steps(args, state.max_steps)  # When to log, evaluate and save, which it had from the checkpoint.
         in_mid_epoch = (state.epoch or 0) % 1 != 0 and not args.ignore_data_skip
         if RESUMED_EPOCH_DROPS_ITS_SHORT_STEP and in_mid_epoch:
             self._end_of_resumed_epoch = math.ceil(state.epoch)

@@ -3,30 +3,31 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ....errors import UsageError, first_line, import_extra
-from ...audio.decoders import AudioError, Decoder, open_audio
-from ...audio.parts import Block, Repairs
-from ...audio.waveforms import ArrayClip
+from ...audio.decoders import Decoder
+from ...audio.held import digest_of_value, open_value
 from ...text.tables import Table, column_key
 from ...utterance import Utterance
-from .common import SPLIT_NAME, AudioLocator, Part, ReadOptions, at_first_depth
-from .rows import audio_column, utterances_in
+from .common import SPLIT_NAME, AudioLocator, Omission, Part, ReadOptions
+from .rows import AUDIO_COLUMNS, audio_column, utterances_in
+from .transformed import transformed_utterances
+from .tree import Tree
 
 
-def read_dataset(data: Any, options: ReadOptions, name: str = "the dataset", folder: Path = Path()) -> list[Part]:
+def read_dataset(data: Any, name: str = "the dataset", folder: Path = Path(), files: Sequence[Path] = ()) -> list[Part]:
     """A `Dataset`, or a mapping from splits to them."""
     splits = data if isinstance(data, Mapping) else {None: data}
     for dataset in splits.values():
         if not hasattr(dataset, "with_format") or not hasattr(dataset, "__len__"):
             raise UsageError(f"A {type(dataset).__name__} is no corpus. Give a path, a Hub name or a datasets.Dataset.")
     return [
-        Part(split and str(split), partial(_utterances, dataset, options, split and str(split), name, folder))
+        Part(split and str(split), partial(_utterances, dataset, split and str(split), name, folder), files, True)
         for split, dataset in splits.items()
     ]
 
@@ -40,32 +41,47 @@ def read_hub_dataset(name: str, options: ReadOptions) -> list[Part]:
             f"The corpus {name} does not exist here, and the Hub did not supply it ({first_line(error)}). "
             "Check the path, or the name and --dataset_config_name."
         ) from error
-    return read_dataset(data, options, name)
+    return read_dataset(data, name)
 
 
-def read_saved_dataset(root: Path, options: ReadOptions) -> list[Part]:
-    if not (root / "dataset_dict.json").is_file() and not (root / "dataset_info.json").is_file():
+def read_saved_dataset(tree: Tree, options: ReadOptions) -> list[Part]:
+    root, marks = tree.root, tree.named("dataset_dict.json", 1) + tree.named("dataset_info.json", 1)
+    if not marks:
         return []
     datasets = import_extra("datasets", "datasets", f"Reading {root}")
     with _explained(root):
-        return read_dataset(datasets.load_from_disk(str(root)), options, str(root), root)
+        return read_dataset(datasets.load_from_disk(str(root)), str(root), root, marks[:1])
 
 
-def read_parquet_folder(root: Path, options: ReadOptions) -> list[Part]:
+def read_parquet_folder(tree: Tree, options: ReadOptions) -> list[Part]:
     """Shards named after their split, or in a folder that is."""
     splits: dict[str | None, list[Path]] = defaultdict(list)
-    for path in at_first_depth(root, "*.parquet", 3):
+    root, found = tree.root, tree.named("*.parquet", 3)
+    found = [path for path in found if not tree.has_audio or _may_list_audio(path, options)]
+    depth = min((len(path.parts) for path in found), default=0)
+    for path in found:
+        if len(path.parts) > depth:
+            options.leave_out(Omission("file", str(path), "that may be manifests, and are read if named"))
+            continue
         names = (re.sub(r"-\d+-of-\d+.*", "", path.stem), *path.relative_to(root).parts[-2:-1])
         splits[next(filter(SPLIT_NAME.fullmatch, names), None)].append(path)
-    return [Part(split, partial(read_parquet, files, options, split)) for split, files in splits.items()]
+    return [Part(split, partial(read_parquet, files, split), files, True) for split, files in splits.items()]
 
 
-def read_parquet(files: Sequence[Path], options: ReadOptions, split: str | None) -> Iterator[Utterance]:
+def _may_list_audio(path: Path, options: ReadOptions) -> bool:
+    with _explained(path):
+        columns = import_extra("pyarrow.parquet", "datasets", f"Reading {path}").read_schema(path).names
+    return not set(map(column_key, columns)).isdisjoint(
+        map(column_key, [*AUDIO_COLUMNS, options.audio_column or "audio"])
+    )
+
+
+def read_parquet(files: Sequence[Path], split: str | None, options: ReadOptions) -> list[Utterance]:
     """`datasets` copies the files into its cache as Arrow, where one clip can be read without its neighbours."""
     datasets = import_extra("datasets", "datasets", f"Reading {files[0]}")
     with _explained(files[0]):
         dataset = datasets.Dataset.from_parquet([str(file) for file in files], cache_dir=options.cache_dir)
-    return _utterances(dataset, options, split, str(files[0]), files[0].parent)
+    return _utterances(dataset, split, str(files[0]), files[0].parent, options)
 
 
 @contextmanager
@@ -78,7 +94,9 @@ def _explained(path: Path) -> Iterator[None]:
         raise UsageError(f"Cannot read {path} ({first_line(error.__cause__ or error)}). Save it again.") from error
 
 
-def _utterances(dataset: Any, options: ReadOptions, split: str | None, name: str, folder: Path) -> Iterator[Utterance]:
+def _utterances(dataset: Any, split: str | None, name: str, folder: Path, options: ReadOptions) -> list[Utterance]:
+    if dataset.format["type"] == "custom":
+        return transformed_utterances(dataset, split, name, AudioLocator(folder, options.audio_root), options)
     raw, locate = dataset.with_format("arrow"), AudioLocator(folder, options.audio_root)
     keys = [column_key(column) for column in raw.column_names]
     # Datasets often keep a stale path in a column that a manifest would use for its audio.
@@ -122,19 +140,10 @@ class _Cell:
         return f"{self.place}, row {self.row}"
 
     def open(self) -> AbstractContextManager[Decoder]:
-        value = self.cells[self.row].column(0)[0].as_py()
-        if value.get("bytes") is not None:
-            return open_audio(value["bytes"], str(self))
-        if not value.get("sampling_rate"):
-            raise AudioError(f"{self} has an array but no sampling_rate. Add one.")
-        return nullcontext(_Samples(ArrayClip.from_array(str(self), value["array"], value["sampling_rate"])))
+        return open_value(self._value(), str(self))
 
+    def digest(self) -> str:
+        return digest_of_value(self._value())
 
-class _Samples:
-    def __init__(self, clip: ArrayClip) -> None:
-        self._frames, self.rate, self.channels = clip.frames, clip.sampling_rate, clip.frames.shape[1]
-        self.seconds = clip.duration
-        self.repairs: Repairs = {}
-
-    def blocks(self, start: float) -> Iterator[Block]:
-        yield Block(self._frames[round(start * self.rate) :], self.rate)
+    def _value(self) -> Any:
+        return self.cells[self.row].column(0)[0].as_py()

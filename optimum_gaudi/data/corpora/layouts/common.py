@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -11,7 +11,23 @@ from typing import Literal, NamedTuple
 from ....errors import UsageError
 from ...utterance import Utterance
 
-SPLIT_NAME = re.compile(r"(train(ing)?|val(id(ation)?)?|dev(el(opment)?)?|test(ing)?|eval)([-_.].*|\d*)", re.IGNORECASE)
+ROLES = {"train": "train(ing)?", "test": "test(ing)?", "validation": "val(id(ation)?)?|dev(el(opment)?)?|eval"}
+_ROLE_NAMES = {role: re.compile(rf"({name})([-_.].*|\d*)", re.IGNORECASE) for role, name in ROLES.items()}
+SPLIT_NAME = re.compile("|".join(name.pattern for name in _ROLE_NAMES.values()), re.IGNORECASE)
+
+
+def role_of(split: str | None) -> str | None:
+    """Of "dev-clean", "validation"."""
+    return next((role for role, name in _ROLE_NAMES.items() if name.fullmatch(split or "")), None)
+
+
+class Omission(NamedTuple):
+    """Something under a corpus's path that gives no clip."""
+
+    kind: Literal["audio", "file", "row", "folder"]
+    name: str
+    reason: str
+    """Worded to follow "3 files"."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,9 @@ class ReadOptions:
     token: str | None = None
     cache_dir: str | None = None
     encoding: str | None = None
+    layout: str | None = None
+    leave_out: Callable[[Omission], object] = id
+    """Told of what a reader passes over."""
 
     def __post_init__(self) -> None:
         try:
@@ -40,17 +59,11 @@ class Part(NamedTuple):
     """A file or folder of a corpus, read only if it is needed. Without a `split`, its rows name their own."""
 
     split: str | None
-    read: Callable[[], Iterable[Utterance]]
-
-
-def visible(paths: Iterable[Path]) -> list[Path]:
-    return sorted(path for path in paths if not path.name.startswith("."))
-
-
-def at_first_depth(root: Path, pattern: str, depths: int) -> list[Path]:
-    """The matches in `root`, else in its folders, and so on."""
-    levels: Iterator[list[Path]] = (visible(root.glob("*/" * depth + pattern)) for depth in range(depths))
-    return next(filter(None, levels), [])
+    read: Callable[[ReadOptions], Iterable[Utterance]]
+    files: Sequence[Path]
+    """Its manifests. Their folders are the part's own."""
+    is_costly: bool = False
+    """Whether reading it copies or downloads the audio."""
 
 
 class AudioLocator:

@@ -1,16 +1,17 @@
 """From a table's rows to utterances."""
 
-import math
+import os
 import re
 import sys
-import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ....errors import UsageError, some_of
 from ...text.tables import Table, column_key
 from ...utterance import StoredAudio, Utterance
-from .common import SPLIT_NAME, ReadOptions
+from .cells import number, seconds, string
+from .common import SPLIT_NAME, Omission, ReadOptions
+from .excerpts import settle_channels, settle_starts
 
 AUDIO_COLUMNS = (
     "file_name",
@@ -26,6 +27,12 @@ AUDIO_COLUMNS = (
 _TEXT_COLUMNS = ("text", "sentence", "transcription", "transcript", "normalized_text")
 _LABEL_COLUMNS = ("label", "class", "category")
 _SPEAKER_COLUMNS = ("speaker", "speaker_id", "client_id")
+_LANGUAGE_COLUMNS = ("language", "lang", "locale")
+_UNITS = ("", "time", "s", "sec", "seconds", "times", "ms", "timems")
+_START_COLUMNS = [name + unit for name in ("start", "begin") for unit in _UNITS if name + unit != "starts"]
+_END_COLUMNS = [name + unit for name in ("end", "stop") for unit in _UNITS]
+_TOTAL = re.compile(r"((grand|sub) ?)?totals?|sum|summe|gesamt|totaal|totale|celkem|итого|合计|合計|average|mean", re.I)
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def known_columns(options: ReadOptions) -> set[str]:
@@ -41,52 +48,115 @@ def audio_column(table: Table, options: ReadOptions) -> int:
 
 def utterances_in(
     table: Table, options: ReadOptions, locate: Callable[[str], str], split: str | None
-) -> Iterator[Utterance]:
+) -> list[Utterance]:
     """Audio cells are paths, which `locate` resolves, or pairs of a name and `StoredAudio`."""
     if not table.columns:
-        return
-    audio = audio_column(table, options)
-    text = _column(table, options.text_column, _TEXT_COLUMNS, "text" if options.needs == "text" else None)
-    label = _column(table, options.label_column, _LABEL_COLUMNS, "label" if options.needs == "label" else None)
-    needed = {"text": text, "label": label, None: audio}[options.needs]
-    speaker = _column(table, None, _SPEAKER_COLUMNS)
-    id, row_split, offset, duration = (_column(table, None, [name]) for name in ("id", "split", "offset", "duration"))
-    channel = _column(table, None, ["channel_selector"])
-    folder_splits: dict[str, str | None] = {}
-
-    for number, cells in table.rows:
-        source: str | StoredAudio
-        name, source = cells[audio] if isinstance(cells[audio], tuple) else (_string(cells[audio]), "")
-        if not name or cells[needed] is None:  # type: ignore[index]
-            column = table.columns[needed if name else audio]  # type: ignore[index]
-            raise UsageError(f"{table.name}, {table.unit} {number}, has no {column}. Complete or delete the row.")
-        folder, _, file = name.replace("\\", "/").rpartition("/")
-        clip = Utterance(_string(file.rpartition(".")[0] or file), source or locate(name), channel=options.channel)
+        return []
+    layout, clips, channels = _Columns(table, options), [], []
+    for row, cells in table.rows:
+        place = f"{table.name}, {table.unit} {row}"
         try:
-            if text is not None and cells[text] is not None:
-                clip.text = _string(cells[text]).replace("\xa0", " ").replace("\0", "")
-            if duration is not None:
-                clip.stated_duration = _number(cells[duration], "duration")
-            if offset is not None:
-                clip.offset = _segment_start(cells[offset], cells[duration or 0], table.comma_separated)
-            if channel is not None and options.channel is None and cells[channel] not in (None, "", "average"):
-                clip.channel = int(_number(cells[channel], "channel_selector") or 0)
-            if label is not None and (options.needs == "label" or isinstance(cells[label], str | int)):
-                clip.label = sys.intern(_string(cells[label])) or None
-            if speaker is not None:
-                clip.speaker = sys.intern(str(cells[speaker] if cells[speaker] is not None else "").strip()) or None
-            if id is not None:
-                clip.id = _string(cells[id]) or clip.id
-            clip.split = split or (None if row_split is None else sys.intern(_string(cells[row_split]).lower()) or None)
+            if layout.is_total(cells, locate):
+                options.leave_out(Omission("row", place, "that are totals"))
+                continue
+            clips.append(clip := layout.clip(cells, locate))
+            clip.split = split or layout.split_of(cells)
+            if layout.channel is not None:
+                channels.append(sys.intern(string(cells[layout.channel])))
         except ValueError as error:
-            raise UsageError(f"{table.name}, {table.unit} {number}, {error}") from None
-        if clip.split is None and row_split is None:
-            # As in `datasets`, a manifest at the top may keep its splits in folders.
-            if folder not in folder_splits:
-                folders = [] if folder.startswith("/") else folder.split("/")
-                folder_splits[folder] = next(filter(SPLIT_NAME.fullmatch, folders), None)
-            clip.split = folder_splits[folder]
-        yield clip
+            raise UsageError(f"{place}, {error}") from None
+    if layout.start is not None and layout.offset is None:
+        settle_starts(clips, table.name)
+    if layout.channel is not None:
+        settle_channels(clips, channels)
+    # NeMo gives the first segment of a recording no offset.
+    if segmented := {clip.audio for clip in clips if clip.offset is not None}:
+        for clip in clips:
+            clip.offset = 0.0 if clip.offset is None and clip.audio in segmented else clip.offset
+    return clips
+
+
+class _Columns:
+    """Where a table has each field."""
+
+    def __init__(self, table: Table, options: ReadOptions) -> None:
+        self._table, self._options, needs = table, options, options.needs
+        self.audio = audio_column(table, options)
+        self.text = _column(table, options.text_column, _TEXT_COLUMNS, "text" if needs == "text" else None)
+        self.label = _column(table, options.label_column, _LABEL_COLUMNS, "label" if needs == "label" else None)
+        self.needed: Any = {"text": self.text, "label": self.label, None: self.audio}[needs]
+        self.speaker, self.language = (_column(table, None, names) for names in (_SPEAKER_COLUMNS, _LANGUAGE_COLUMNS))
+        self.id, self.split, self.offset, self.duration, self.selector = (
+            _column(table, None, [name]) for name in ("id", "split", "offset", "duration", "channel_selector")
+        )
+        self.start, self.end = _column(table, None, ["offset", *_START_COLUMNS]), _column(table, None, _END_COLUMNS)
+        is_chosen = options.channel is not None or self.selector is not None
+        self.channel = None if is_chosen else _column(table, None, ["channel"])
+        self._folder_splits: dict[str, str | None] = {}
+
+    def is_total(self, cells: Sequence[Any], locate: Callable[[str], str]) -> bool:
+        """A spreadsheet's row of sums, with a word for that or with figures alone."""
+        if not isinstance(name := cells[self.audio] or "", str) or "." in name:
+            return False
+        if name := name.strip():
+            return _TOTAL.fullmatch(name.rstrip(": ")) is not None and not os.path.isfile(locate(name))
+        words = [word for cell in cells if (word := string(cell))]
+        is_named = any(_TOTAL.fullmatch(word.rstrip(": ")) for word in words)
+        is_untold = self.needed == self.audio or not string(cells[self.needed])
+        return is_named or (is_untold and bool(words) and all(re.fullmatch(r"[\d.,:]+", word) for word in words))
+
+    def clip(self, cells: Sequence[Any], locate: Callable[[str], str]) -> Utterance:
+        source: str | StoredAudio
+        name, source = cells[self.audio] if isinstance(cells[self.audio], tuple) else (string(cells[self.audio]), "")
+        if not name or cells[self.needed] is None:
+            raise ValueError(
+                f"has no {self._table.columns[self.needed if name else self.audio]}. Complete or delete the row."
+            )
+        file, options = name.replace("\\", "/").rpartition("/")[2], self._options
+        clip = Utterance(string(file.rpartition(".")[0] or file), source or locate(name), channel=options.channel)
+        if self.text is not None and cells[self.text] is not None:
+            clip.text = string(cells[self.text]).replace("\xa0", " ").replace("\0", "")
+        if self.duration is not None or self.start is not None:
+            clip.offset, clip.stated_duration = self._times(cells)
+        if self.selector is not None and options.channel is None and cells[self.selector] not in (None, "", "average"):
+            clip.channel = int(number(cells[self.selector], "channel_selector") or 0)
+        if self.label is not None and (options.needs == "label" or isinstance(cells[self.label], str | int)):
+            clip.label = sys.intern(string(cells[self.label])) or None
+        if self.speaker is not None:
+            clip.speaker = (
+                sys.intern(str(cells[self.speaker] if cells[self.speaker] is not None else "").strip()) or None
+            )
+        if self.language is not None and isinstance(cells[self.language], str):
+            clip.language = sys.intern(string(cells[self.language])) or None
+        if self.id is not None:
+            clip.id = string(cells[self.id]) or clip.id
+        return clip
+
+    def split_of(self, cells: Sequence[Any]) -> str | None:
+        if self.split is not None:
+            return sys.intern(string(cells[self.split]).lower()) or None
+        # As in `datasets`, a manifest at the top may keep its splits in folders.
+        name = cells[self.audio][0] if isinstance(cells[self.audio], tuple) else string(cells[self.audio])
+        if (folder := name.replace("\\", "/").rpartition("/")[0]) not in self._folder_splits:
+            inside = folder.removeprefix(os.path.join(os.path.dirname(os.path.abspath(self._table.name)), ""))
+            folders = [] if inside.startswith("/") else inside.split("/")
+            self._folder_splits[folder] = next(filter(SPLIT_NAME.fullmatch, folders), None)
+        return self._folder_splits[folder]
+
+    def _times(self, cells: Sequence[Any]) -> tuple[float | None, float | None]:
+        """The offset and the duration. A segment's decide what is heard, so no header can correct a wrong guess."""
+        is_segment = self.start is not None and not _DATE.match(string(cells[self.start]))
+
+        def time(index: int | None) -> float | None:
+            doubtful = is_segment and self._table.comma_separated
+            return None if index is None else seconds(cells[index], self._table.columns[index], doubtful)
+
+        start, duration = time(self.start) if is_segment else None, time(self.duration)
+        if is_segment and (duration is None or self.offset is None) and (end := time(self.end)) is not None:
+            if end < (start := start or 0.0):
+                raise ValueError(f"ends at {end:g} s, before its start at {start:g} s. Correct one of them.")
+            duration = round(end - start, 6)
+        return start, duration
 
 
 def _column(table: Table, given: str | None, usual: Any, required_as: str | None = None) -> int | None:
@@ -102,36 +172,3 @@ def _column(table: Table, given: str | None, usual: Any, required_as: str | None
         f"{table.name} has no column {' or '.join(map(repr, wanted[:4]))}; its columns are "
         f"{some_of([name[:40] for name in table.columns], 20)}. Name the right one with --{required_as}_column_name."
     )
-
-
-def _string(cell: Any) -> str:
-    if type(cell) is not str:
-        if isinstance(cell, list | dict):
-            raise ValueError(f"has a {type(cell).__name__} where text belongs. Name another column.")
-        return "" if cell is None else str(cell)
-    if cell.isascii():
-        return cell.strip()
-    # JSON can spell half a surrogate pair, which no file or terminal takes.
-    return unicodedata.normalize("NFC", cell.encode(errors="replace").decode()).strip().strip("\u200b")
-
-
-def _number(cell: Any, name: str) -> float | None:
-    try:
-        value = float(cell)
-    except (TypeError, ValueError, OverflowError):
-        if not (written := _string(cell)):
-            return None
-        value = float(written.replace(",", ".")) if re.fullmatch(r"\d*,\d+([eE][-+]?\d+)?", written) else math.nan
-    if not 0 <= value < math.inf:
-        raise ValueError(f"has the {name} {str(cell)[:40]!r}. Write a plain number such as 12.5, or leave it empty.")
-    return value
-
-
-def _segment_start(offset: Any, duration: Any, comma_separated: bool) -> float | None:
-    """A segment's times decide what is heard, so no header can correct a wrong guess."""
-    for cell in (offset, duration) if comma_separated else ():
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", _string(cell)):
-            raise ValueError(
-                f"has the time {cell!r}, whose comma may mark decimals or thousands. Write it with a point."
-            )
-    return _number(offset, "offset")

@@ -10,22 +10,22 @@ from pathlib import Path
 from ....errors import UsageError
 from ...text.files import read_lines
 from ...utterance import Utterance
-from .common import AudioLocator, Part, ReadOptions, at_first_depth, visible
+from .common import AudioLocator, Omission, Part, ReadOptions
+from .tree import Tree, outermost
 
 _Entries = dict[str, tuple[int, str]]
 
 
-def read_kaldi(root: Path, options: ReadOptions) -> list[Part]:
+def read_kaldi(tree: Tree, options: ReadOptions) -> list[Part]:
     """A data directory, or a folder of them, one for each split."""
-    listings = [root] if root.name == "wav.scp" else at_first_depth(root, "wav.scp", 3)
+    root = tree.root
+    listings = [root] if root.name == "wav.scp" else outermost(tree.named("wav.scp", 3))
     splits = [None if root in (path, path.parent) else path.parent.name for path in listings]
-    return [
-        Part(split, partial(_kaldi, path.parent, options, split)) for path, split in zip(listings, splits, strict=True)
-    ]
+    return [Part(split, partial(_kaldi, path, split), [path]) for path, split in zip(listings, splits, strict=True)]
 
 
-def _kaldi(folder: Path, options: ReadOptions, split: str | None) -> Iterator[Utterance]:
-    listing, recordings = folder / "wav.scp", _entries(folder / "wav.scp", options)
+def _kaldi(listing: Path, split: str | None, options: ReadOptions) -> Iterator[Utterance]:
+    folder, recordings = listing.parent, _entries(listing, options)
     for id, (number, entry) in recordings.items():
         if entry.endswith("|") or entry.startswith("|"):
             raise UsageError(
@@ -44,6 +44,13 @@ def _kaldi(folder: Path, options: ReadOptions, split: str | None) -> Iterator[Ut
     )
     labels = _entries(folder / (options.label_column or "utt2spk"), options, options.needs == "label")
     segments = _entries(folder / "segments", options, False)
+    for id, (number, _) in texts.items():
+        if id not in (segments or recordings):
+            options.leave_out(Omission("row", f"{folder / 'text'}, line {number}", "with no audio"))
+    segmented = {entry.split()[0] for _, entry in segments.values() if entry}
+    for id, (number, _) in recordings.items() if segments else ():
+        if id not in segmented:
+            options.leave_out(Omission("row", f"{listing}, line {number}", "with no segment"))
 
     for id, (number, entry) in (segments or recordings).items():
         recording, start, seconds = _segment(folder, number, entry, recordings) if segments else (id, None, None)
@@ -78,23 +85,19 @@ def _segment(folder: Path, number: int, entry: str, recordings: _Entries) -> tup
     )
 
 
-def read_fairseq(root: Path, options: ReadOptions) -> list[Part]:
+def read_fairseq(tree: Tree, options: ReadOptions) -> list[Part]:
     """`SPLIT.tsv`: a root folder, then paths with sample counts. `SPLIT.wrd` has the text, line for line."""
-    if root.is_file():
-        return [Part(None, partial(_fairseq, root, options, None))] if _is_fairseq(root, options) else []
-    return [
-        Part(path.stem, partial(_fairseq, path, options, path.stem))
-        for path in visible(root.glob("*.tsv"))
-        if _is_fairseq(path, options)
-    ]
+    files = {tree.root: None} if tree.root.is_file() else {path: path.stem for path in tree.named("*.tsv", 1)}
+    found = (each for each in files.items() if _is_fairseq(each[0], options))
+    return [Part(split, partial(_fairseq, path, split), [path]) for path, split in found]
 
 
 def _is_fairseq(path: Path, options: ReadOptions) -> bool:
-    top = list(islice(read_lines(path, options.encoding), 2)) if path.suffix == ".tsv" else []
+    top = list(islice(read_lines(path, options.encoding), 2)) if path.suffix.lower() == ".tsv" else []
     return len(top) == 2 and "\t" not in top[0].rstrip() and re.fullmatch(r"[^\t]+\t\d+\s*", top[1]) is not None
 
 
-def _fairseq(path: Path, options: ReadOptions, split: str | None) -> Iterator[Utterance]:
+def _fairseq(path: Path, split: str | None, options: ReadOptions) -> Iterator[Utterance]:
     folder, *rows = (line.strip() for line in read_lines(path, options.encoding))
     names, locate = [row.split("\t")[0] for row in rows if row], AudioLocator(path.parent, options.audio_root)
     texts: list[str | None] = [None] * len(names)

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer
 
-from .adapter import ensure_adapted
-from .compat import hub_has_file, unpartitioned
-from .errors import UsageError, first_line, some_of
-from .log import logger
-from .models.frontend import Frontend
-from .models.port import Port, Task
-from .models.registry import port_for
+from ..adapter import ensure_adapted
+from ..compat import hub_file, unpartitioned
+from ..errors import UsageError, first_line, some_of
+from ..log import logger
+from ..models.frontend import Frontend
+from ..models.port import Port, Task
+from ..models.registry import port_for
+from .identity import digest_of_all, file_digest, setting_files, weight_files
+from .lora import LoraFolder
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,10 @@ class Checkpoint:
         """That of a model with a port, and with a head for `task` if one is given."""
         remedy = "Give a folder with a config.json, or a model name on the Hugging Face Hub that you can reach"
         with self._explained("model", remedy):
-            config = AutoConfig.from_pretrained(self.name, **self._hub_options())
+            lora = None if (Path(self.name) / "config.json").is_file() else LoraFolder.at(self.name)
+            config = AutoConfig.from_pretrained(lora.base if lora else self.name, **self._hub_options())
+            if lora:
+                lora.fit(config)
         port_for(config, self.name, task)
         return config
 
@@ -53,10 +58,25 @@ class Checkpoint:
         return self._has("vocab.json")
 
     def _has(self, file: str) -> bool:
+        return self.locate(file) is not None
+
+    def locate(self, file: str) -> str | None:
+        """The path of one of its files, which is downloaded if need be."""
         if Path(self.name).is_dir():
-            return (Path(self.name) / file).is_file()
-        with self._explained("vocabulary of", "Check the name and your connection"):
-            return hub_has_file(self.name, file, **self._hub_options())
+            return str(path) if (path := Path(self.name, file)).is_file() else None
+        with self._explained("model", "Give a folder, or a name on the Hugging Face Hub that you can reach"):
+            return hub_file(self.name, file, **self._hub_options())
+
+    def weights_digest(self) -> str:
+        with self._explained("weights of", "Check that they are whole"):
+            return digest_of_all(list(map(file_digest, weight_files(self.locate))))
+
+    def files(self, language: str | None) -> list[str]:
+        """Those whose content decides what it writes."""
+        with self._explained("weights of", "Check that they are whole"):
+            lora = LoraFolder.at(self.name)
+            base = weight_files(self.or_else(lora.base).locate) if lora else []
+            return [*base, *weight_files(self.locate), *setting_files(self.locate, language)]
 
     def tokenizer(self, language: str | None = None) -> Any:
         """With a `language`, that vocabulary of a multilingual CTC checkpoint."""
@@ -73,6 +93,9 @@ class Checkpoint:
 
     def load_adapter(self, model: Any, language: str) -> None:
         """Give `model` the attention adapters and the CTC head of `language`."""
+        is_own = Path(self.name).is_dir() and not any(Path(self.name).glob(f"adapter.{language}.*"))
+        if is_own and getattr(self.tokenizer(), "target_lang", None) == language:
+            return  # It was saved in the middle of that language's run, so the model has them.
         with self._explained(f"{language} adapter of", f"Check that it has adapter.{language}.safetensors"):
             model.load_adapter(language, **self._hub_options())
 
@@ -82,6 +105,10 @@ class Checkpoint:
         With `new_head` the last layer is initialised afresh, even where the checkpoint's has its size.
         """
         port = port_for(config, self.name, task)
+        with self._explained("LoRA settings of", "Check its adapter_config.json"):
+            lora = LoraFolder.at(self.name)
+        if lora:
+            return self._with_lora(lora, task, config, new_head)
         with (
             self._explained("weights of", "Check that model.safetensors is whole and matches config.json"),
             unpartitioned(),
@@ -96,16 +123,27 @@ class Checkpoint:
         missing = set(report["missing_keys"])
         missing |= {key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]}
         if new_head:
-            last = port.head(task).head_layers[-1]
-            torch.nn.init.normal_(getattr(model, last).weight, std=config.initializer_range)
-            torch.nn.init.zeros_(getattr(model, last).bias)
-            missing -= {f"{last}.weight", f"{last}.bias"}
+            missing -= _renew_head(model, port.head(task))
         for name in [name for name in missing if name.endswith("masked_spec_embed")]:
             # Common in published checkpoints, and some transformers releases leave it uninitialised.
             torch.nn.init.uniform_(model.get_parameter(name))
             missing.remove(name)
         ensure_adapted(model)
         return model.float(), sorted(missing)
+
+    def _with_lora(self, lora: LoraFolder, task: Task, config: Any, new_head: bool) -> tuple[Any, list[str]]:
+        base, own = self.or_else(lora.base), self.config(task)
+        if lora.base_digest() not in (None, base.weights_digest()):
+            raise UsageError(
+                f"{self.name} was trained on other weights than {lora.base} has now. Restore those, or correct "
+                "base_model_name_or_path in its adapter_config.json."
+            )
+        if new_head:
+            raise UsageError(f"{self.name} holds only LoRA matrices and their head. Start from the run's own folder.")
+        head = self.port(own).head(task)
+        model, missing = base.model(task, config, new_head=bool(head.head_layers))
+        with self._explained("LoRA weights of", "Check that adapter_model.safetensors is whole"):
+            return lora.merged_into(model), [name for name in missing if not name.startswith(head.head_layers)]
 
     def _hub_options(self) -> dict[str, Any]:
         options = {"cache_dir": self.cache_dir, "token": self.token, "revision": self.revision}
@@ -115,8 +153,17 @@ class Checkpoint:
     def _explained(self, what: str, remedy: str) -> Iterator[None]:
         try:
             yield
+        except UsageError:
+            raise
         except Exception as error:  # The Hub client, safetensors and transformers share no error type.
             raise UsageError(f"Cannot load the {what} {self.name} ({first_line(error)}). {remedy}.") from error
+
+
+def _renew_head(model: Any, head: Any) -> set[str]:
+    last = head.head_layers[-1]
+    torch.nn.init.normal_(getattr(model, last).weight, std=model.config.initializer_range)
+    torch.nn.init.zeros_(getattr(model, last).bias)
+    return {f"{last}.weight", f"{last}.bias"}
 
 
 def warn_of_new_weights(names: list[str]) -> None:

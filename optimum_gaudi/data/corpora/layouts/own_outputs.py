@@ -1,0 +1,43 @@
+"""Telling what this package wrote from what people wrote, so that no model is scored or trained on its own text."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from ....log import logger
+
+_REPORT = {"id", "audio", "reference", "text", "wer", "cer"}
+_OTHERS = (
+    {"id", "audio", "duration", "text", "words"},
+    {"id", "audio", "duration", "text", "language", "segments"},
+    {"id", "audio", "split", "problem", "detail"},
+)
+
+
+def is_report(columns: Collection[str]) -> bool:
+    """Whether a table is what `evaluate --output` writes."""
+    return _REPORT.issubset(columns)
+
+
+def is_own_table(path: Path, columns: Collection[str]) -> bool:
+    """Once it is renamed to be a manifest, a transcript is one."""
+    is_transcribed = path.with_name(f".{path.name}.journal").exists() or path.name == "transcripts.jsonl"
+    return is_report(columns) or (is_transcribed and any(each.issubset(columns) for each in _OTHERS))
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def own_texts(folder: Path) -> set[str]:
+    """The digests of the .txt files that `transcribe` wrote into `folder`, as its journals have them."""
+    digests = set()
+    for journal in folder.glob(".*[tT][xX][tT].journal"):
+        with suppress(OSError, ValueError, AttributeError):
+            entries = [json.loads(line) for line in journal.read_bytes().split(b"\n")[1:-1]]
+            digests |= {entry.get("output") for entry in entries}
+            if any(not entry.get("output") for entry in entries):
+                logger.warning("%s may hold .txt files that transcribe wrote. They are taken as correct.", folder)
+    return digests

@@ -1,0 +1,59 @@
+"""Writing results: one writer at a time, all or nothing, and over nothing unasked."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ...errors import UsageError, first_line
+
+
+def check_writable_folder(folder: Path, flag: str) -> None:
+    """Raise unless `folder` is, or can be made, a folder to write in. Creates nothing."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UsageError(f"{existing} is not a folder that you can write in. Choose another {flag}.")
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    if os.path.lexists(path):
+        raise UsageError(f"{path} already exists. Choose another --output, or add --overwrite.")
+
+
+@contextmanager
+def sole_writer(lock_file: Path, output: Path) -> Iterator[None]:
+    """The system releases the lock when its process dies. Folders made for it are removed if they stay empty."""
+    made, lock = [folder for folder in lock_file.absolute().parents if not folder.exists()], FileLock(lock_file)
+    try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UsageError(f"Another process is writing {output}. Wait for it to end, or write elsewhere.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write {output} ({first_line(error)}). Choose another place.") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            lock_file.unlink()
+        lock.release()
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+
+
+def encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """All or nothing. A link at `path` is replaced, not followed."""
+    draft = path.with_name(f".{os.getpid()}-{threading.get_ident()}.draft")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
