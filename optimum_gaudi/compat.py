@@ -101,6 +101,13 @@ class PrivateModelHooks:
     def _can_set_attn_implementation(cls) -> bool:
         return True  # Stock decides by searching the source of the class's module.
 
+    def _init_weights(self, module: nn.Module) -> None:
+        """Published checkpoints often lack the mask's embedding, and older releases leave it as raw memory."""
+        super()._init_weights(module)  # type: ignore[misc]
+        embedding = getattr(module, "masked_spec_embed", None)
+        if embedding is not None and not getattr(embedding, "_is_hf_initialized", False):
+            nn.init.uniform_(embedding)
+
 
 def attention_of(config: Any) -> Any:
     return config._attn_implementation

@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from optimum_gaudi import adapt_model, adapt_transformers_to_gaudi, restore_transformers
-from optimum_gaudi.utils import check_min_version
+from optimum_gaudi.utils import check_min_version, warn0
 
 from .helpers import assert_close, model_pair, random_batch, stock_model, stock_transcripts, tiny_config
 
@@ -154,6 +154,13 @@ def test_attention_that_cannot_be_static_is_refused():
     adapt_transformers_to_gaudi()
     with pytest.raises(ValueError, match="does not run on static shapes"):
         Wav2Vec2ForCTC(tiny_config(attn_implementation="flex_attention"))
+
+
+def test_warn0_warns_in_the_first_process_only(monkeypatch, recwarn):
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        warn0(f"rank {rank}", FutureWarning)
+    assert [(str(each.message), each.category) for each in recwarn] == [("rank 0", FutureWarning)]
 
 
 def test_check_min_version():

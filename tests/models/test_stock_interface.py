@@ -42,3 +42,20 @@ def test_pretraining_from_a_config_in_bf16_has_a_loss_and_gradients():
     model = transformers.AutoModelForPreTraining.from_config(config, torch_dtype=torch.bfloat16).train()
     model(random_batch([8000])["input_values"].bfloat16()).loss.backward()
     assert model.quantizer.codevectors.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.head == "ForCTC"], ids=lambda case: case.id)
+def test_a_mask_embedding_is_drawn_only_where_the_checkpoint_lacks_it(case, tmp_path):
+    case.pair(mask_time_prob=0.0)[0].save_pretrained(tmp_path / "without")
+    (saved := case.pair(mask_time_prob=0.1)[0]).save_pretrained(tmp_path / "with", state_dict=_but_a_bias(saved))
+    adapt_transformers_to_gaudi()
+    drawn, loaded = (
+        case.stock_class.from_pretrained(tmp_path / name, mask_time_prob=0.1).base_model.masked_spec_embed
+        for name in ("without", "with")
+    )
+    assert 0 <= drawn.min() < 0.5 < drawn.max() < 1
+    assert torch.equal(loaded, saved.base_model.masked_spec_embed)
+
+
+def _but_a_bias(model):
+    return {name: each for name, each in model.state_dict().items() if not name.endswith("projection.bias")}

@@ -98,6 +98,7 @@ def test_a_gaudi_config_can_ask_for_autocast_and_is_saved_with_the_model(tmp_pat
     trainer.save_model()
     assert dtypes == [torch.bfloat16]
     assert GaudiConfig.from_pretrained(tmp_path / "gaudi_config.json") == config != GaudiConfig()
+    assert GaudiConfig.from_pretrained(None) == GaudiConfig(use_fused_adam=True, use_fused_clip_norm=True)
 
 
 @pytest.mark.parametrize(
@@ -142,3 +143,18 @@ def test_one_runs_precision_and_compiler_do_not_reach_the_next(tmp_path):
 
     assert accelerator(bf16=True, torch_compile_backend="aot_eager") == ("bf16", "AOT_EAGER")
     assert accelerator() == ("no", "NO")
+
+
+def test_resuming_from_the_plain_folder_of_the_model_starts_afresh(tmp_path):
+    for name in ("base", "other", "checkpoint-3"):
+        stock_model().save_pretrained(tmp_path / name)
+
+    def train(model, checkpoint):
+        args = GaudiTrainingArguments(str(tmp_path / "out"), **QUIET, max_steps=2)
+        model = type(stock_model()).from_pretrained(tmp_path / model)
+        return GaudiTrainer(model, args=args, train_dataset=examples([2000])).train(checkpoint and str(checkpoint))
+
+    assert train("base", tmp_path / "base")[:2] == train("base", None)[:2]
+    for model, checkpoint in (("base", "other"), ("checkpoint-3", "checkpoint-3")):
+        with pytest.raises(ValueError, match="not a whole training checkpoint"):
+            train(model, tmp_path / checkpoint)

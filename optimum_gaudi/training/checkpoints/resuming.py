@@ -37,6 +37,9 @@ class Checkpoints(TrainerCallback):
         if not (checkpoint := _newest_in(Path(args.output_dir)) if wanted is True else wanted):
             return None
         if (record := store.read_record(Path(checkpoint))) is None:
+            if _is_plain_source(Path(checkpoint), self._trainer.model):
+                logger.info("%s holds the model and no training state, so training starts afresh.", checkpoint)
+                return None
             raise UsageError(
                 f"{checkpoint} is not a whole training checkpoint. Give --resume_from_checkpoint no value, "
                 "to take the newest whole one."
@@ -102,6 +105,13 @@ class Checkpoints(TrainerCallback):
 
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         self._end_of_resumed_epoch = None
+
+
+def _is_plain_source(folder: Path, model: Any) -> bool:
+    """The example scripts of transformers and optimum-habana resume from any model that is a local folder."""
+    source = getattr(model, "name_or_path", "")
+    is_of_a_run = folder.resolve() in store.checkpoints_in(folder.resolve().parent) or (folder / store.RECORD).exists()
+    return bool(source) and folder.resolve() == Path(source).resolve() and not is_of_a_run
 
 
 def _newest_in(run: Path) -> Path | None:
