@@ -207,6 +207,11 @@ def test_a_text_beside_its_clip_is_found(tmp_path, files):
         ['LJ1|"Doctor No, one', 'LJ2|he said "x"'],
         ['wavs/LJ1.wav|"Doctor No, one|7', 'wavs/LJ2.wav|he said "x"|8'],
         ['LJ1|an|"Doctor No, one', 'LJ2|bo|he said "x"'],
+        ["Readings||", "||", 'LJ1|"Doctor No, one', 'LJ2|"he said ""x"""'],
+        ['"LJ1"|"""Doctor No, one"', '"LJ2"|"he said ""x"""'],
+        ["sep=;", 'LJ1;"""Doctor No, one"', 'LJ2;"he said ""x"""'],
+        ['LJ1,"""Doctor No, one"', 'LJ2,"he said ""x"""'],
+        ['LJ1\t"Doctor No, one', 'LJ2\the said "x"'],
     ],
 )
 def test_ljspeech(tmp_path, lines):
@@ -215,6 +220,31 @@ def test_ljspeech(tmp_path, lines):
         ("LJ1", "wavs/LJ1.wav", '"Doctor No, one', None),
         ("LJ2", "wavs/LJ2.wav", 'he said "x"', None),
     ]
+
+
+def test_commas_in_the_text_of_a_table_without_a_header_are_refused(tmp_path):
+    write(tmp_path, {"metadata.csv": "LJ1,well, well\nLJ2,so", "wavs/LJ1.wav": CLIP, "wavs/LJ2.wav": CLIP})
+    with pytest.raises(UsageError, match="line 2, has 2 fields where others have 3"):
+        clips(tmp_path)
+
+
+def test_common_voice_saved_with_every_cell_quoted(tmp_path):
+    write(tmp_path, {"train.tsv": '"path"\t"sentence"\n"a.wav"\t"so it is"\n', "clips/a.wav": CLIP})
+    assert rows(tmp_path) == [("a", "clips/a.wav", "so it is", "train")]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.txt": "{}"},
+        {"wav.scp": "a a.wav", "text": "a {}"},
+        {"1-2.trans.txt": "a {}"},
+        {"train.tsv": ".\na.wav\t800", "train.wrd": "{}"},
+    ],
+)
+def test_every_layout_reads_text_alike(tmp_path, files):
+    write(tmp_path, {"a.wav": CLIP} | {name: each.format("cafe\u0301\xa0au lait\0") for name, each in files.items()})
+    assert [clip.text for clip in clips(tmp_path)] == ["caf\xe9 au lait"]
 
 
 @pytest.mark.parametrize("total", ["Total,,2.0", "SUM:,2 clips,2.0", ",,2.0", ",Total,2.0", "Grand total"])
@@ -231,7 +261,8 @@ def call(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("column", "values"), [("channel_selector", "01"), ("channel", "01"), ("channel", "AB"), ("channel", "12")]
+    ("column", "values"),
+    [("channel_selector", "01"), *(("channel", each) for each in ("01", "AB", "12", ["0.0", "1.0"]))],
 )
 def test_each_channel_of_a_call_has_its_own_row(run, call, tmp_path, column, values):
     (tmp_path / "calls.csv").write_text(f"file_name,{column}\n" + "".join(f"call.wav,{value}\n" for value in values))

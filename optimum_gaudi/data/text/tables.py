@@ -39,7 +39,7 @@ def column_key(name: str) -> str:
 def read_table(path: Path, encoding: str | None, known_columns: Collection[str], *, verbatim: bool = False) -> Table:
     """The table in `path`, whose header is the first line with one of `known_columns`.
 
-    With `verbatim`, quotes in a TSV are text unless they come doubled, as in Common Voice.
+    With `verbatim`, quotes in a TSV are text, as in Common Voice, unless they come doubled or around every cell.
     """
     lines = read_lines(path, encoding)
     top = list(islice(lines, _LINES_ABOVE_THE_HEADER))
@@ -47,12 +47,17 @@ def read_table(path: Path, encoding: str | None, known_columns: Collection[str],
     if first.startswith("{") or (path.suffix.lower() in (".json", ".jsonl") and first):
         return _json_table(path, encoding, chain(top, lines), first)
     index, delimiter, header = _find_header(top, known_columns)
-    below = chain(top[index + 1 :], lines)
-    if delimiter == "\t":
-        cells = _tsv_rows(path, below, index + 1, verbatim)
-    else:
-        cells = _csv_rows(path, below, index + 1, delimiter)
+    cells = split_rows(path, chain(top[index + 1 :], lines), delimiter, index + 1, verbatim=verbatim)
     return Table(str(path), [column_key(name) for name in header], _regular(path, cells, header), delimiter == ",")
+
+
+def split_rows(
+    path: Path, lines: Iterator[str], delimiter: str, above: int = 0, *, verbatim: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """The number and cells of each row in `lines`, which have so many lines `above` them."""
+    if delimiter == "\t" or (verbatim and delimiter == "|"):
+        return _line_rows(lines, above, delimiter, verbatim)
+    return _csv_rows(path, lines, above, delimiter)
 
 
 def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:
@@ -72,7 +77,7 @@ def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str, li
     return max(candidates, key=lambda each: (each[0], 0 if each[0] else -each[1], len(each[3]), -each[1]))[1:]
 
 
-def _csv_rows(path: Path, lines: Iterator[str], above: int, delimiter: str) -> Rows:
+def _csv_rows(path: Path, lines: Iterator[str], above: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     # Spaces after a closing quote would be a syntax error.
     trimmed = (line.rstrip(" \t\n") + "\n" for line in lines)
@@ -93,14 +98,15 @@ def _holds_a_row(cell: str, delimiter: str) -> bool:
     return "\n" in cell and delimiter in cell and FILE_NAME.search(cell) is not None
 
 
-def _tsv_rows(path: Path, lines: Iterator[str], above: int, verbatim: bool) -> Rows:
+def _line_rows(lines: Iterator[str], above: int, delimiter: str, verbatim: bool) -> Iterator[tuple[int, list[str]]]:
     """One line is one row, whatever its quotes: sentences open them and leave them open."""
     for number, line in enumerate(lines, above + 1):
-        cells = line.rstrip("\n").split("\t")
+        cells = line.rstrip("\n").split(delimiter)
         if '"' in line:
-            quoted = (_WELL_QUOTED.fullmatch(cell.strip(" ")) for cell in cells)
+            quoted = [_WELL_QUOTED.fullmatch(cell.strip(" ")) for cell in cells]
+            are_text = verbatim and not (quoted[0] and any(quoted[1:]))
             cells = [
-                match[1].replace('""', '"') if match and ('""' in match[1] or not verbatim) else cell
+                match[1].replace('""', '"') if match and ('""' in match[1] or not are_text) else cell
                 for cell, match in zip(cells, quoted, strict=True)
             ]
         yield number, cells

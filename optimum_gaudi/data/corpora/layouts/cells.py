@@ -19,6 +19,10 @@ def string(cell: Any) -> str:
     return unicodedata.normalize("NFC", cell.encode(errors="replace").decode()).strip().strip("\u200b")
 
 
+def transcript(cell: Any) -> str:
+    return string(cell).replace("\xa0", " ").replace("\0", "")
+
+
 def number(cell: Any, name: str) -> float | None:
     try:
         value = float(cell)

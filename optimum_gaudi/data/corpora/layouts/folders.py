@@ -9,6 +9,7 @@ from pathlib import Path
 from ....errors import UsageError
 from ...text.files import read_lines
 from ...utterance import Utterance
+from .cells import transcript
 from .common import SPLIT_NAME, Omission, Part, ReadOptions
 from .own_outputs import digest_of, own_texts
 from .tree import AUDIO_SUFFIXES, Folder, Tree
@@ -35,7 +36,7 @@ def _chapters(listings: list[Path], split: str, options: ReadOptions) -> Iterato
             id, *text = line.split(maxsplit=1)
             path, speaker = str(files.get(id, chapter / f"{id}.flac")), id.partition("-")[0]
             yield Utterance(
-                id, path, "".join(text).strip(), split, channel=options.channel, label=speaker, speaker=speaker
+                id, path, transcript("".join(text)), split, channel=options.channel, label=speaker, speaker=speaker
             )
 
 
@@ -59,5 +60,5 @@ def loose_clips(root: Path, folder: Folder, names: Sequence[str], options: ReadO
             if own and digest_of(path.read_bytes()) in own:
                 options.leave_out(Omission("file", str(path), "that optimum-gaudi wrote"))
             else:
-                clip.text = " ".join(lines.split())
+                clip.text = transcript(" ".join(lines.split()))
         yield clip

@@ -1,6 +1,5 @@
-"""Layouts that are tables of file names: audio folders, LJSpeech, Common Voice and NeMo."""
+"""Layouts that are tables of file names: audio folders, Common Voice and NeMo."""
 
-import os
 import re
 from collections.abc import Iterable
 from functools import partial
@@ -9,10 +8,11 @@ from pathlib import Path
 
 from ....errors import UsageError, some_of
 from ...text.files import read_lines
-from ...text.tables import FILE_NAME, Table, column_key, read_table
+from ...text.tables import FILE_NAME, column_key, read_table
 from ...utterance import Utterance
 from .arrow import read_parquet
 from .common import SPLIT_NAME, AudioLocator, Part, ReadOptions
+from .ljspeech import ljspeech_table
 from .own_outputs import is_own_table, is_report
 from .rows import AUDIO_COLUMNS, known_columns, utterances_in
 from .tree import TABLE_SUFFIXES, Tree, outermost
@@ -110,7 +110,7 @@ def _read(path: Path, split: str | None, options: ReadOptions) -> Iterable[Utter
     if path.suffix.lower() == ".parquet":
         return read_parquet([path], split, options)
     locate = AudioLocator(path.parent, options.audio_root)
-    if table := _ljspeech(path, options):
+    if table := ljspeech_table(path, options):
         return utterances_in(table, options, locate, split)
     table = read_table(path, options.encoding, known_columns(options))
     if is_report(table.columns) and options.needs == "text" and options.text_column is None:
@@ -119,37 +119,6 @@ def _read(path: Path, split: str | None, options: ReadOptions) -> Iterable[Utter
             "--text_column_name reference."
         )
     return utterances_in(table, options, locate, split)
-
-
-def _ljspeech(path: Path, options: ReadOptions) -> Table | None:
-    """`id|text|normalised text` with no header. Quotes are text."""
-    top = [line for line in islice(read_lines(path, options.encoding), _LINES_TO_TELL_BY) if line.strip("| \t\n")]
-    sample = [line.strip().split("|") for line in top]
-    if not sample or len(sample[0]) < 2 or known_columns(options) & {column_key(cell) for cell in sample[0]}:
-        return None
-    folder = "wavs/" if (path.parent / "wavs").is_dir() else ""
-
-    def file_of(id: str) -> str:
-        return f"{'' if '/' in id else folder}{id.strip()}{'' if FILE_NAME.search(id) else '.wav'}"
-
-    if not any(len(cells) > 1 and os.path.isfile(path.parent / file_of(cells[0])) for cells in sample):
-        return None
-    width = max(map(len, sample))
-    sizes = [sum(len("".join(cells[index : index + 1])) for cells in sample) for index in range(width)]
-    # Corpora of several voices have a short column for the speaker.
-    texts = [index for index in range(1, width) if 2 * sizes[index] >= max(sizes[1:])]
-    speaker = next((index for index in range(1, width) if index not in texts), width)
-
-    def rows() -> Iterable[tuple[int, list[str | None]]]:
-        for number, line in enumerate(read_lines(path, options.encoding), 1):
-            if len(cells := line.rstrip("\n").split("|")) > width:
-                raise UsageError(f"{path}, line {number}, has more than {width} fields. Take the bar out of its text.")
-            if line.strip("| \t\n"):
-                full: list[str | None] = [*cells, *[None] * (width + 1 - len(cells))]
-                raw, normalised = full[texts[0]], full[texts[-1]]
-                yield number, [file_of(cells[0]), normalised or raw, raw, full[speaker]]
-
-    return Table(str(path), ["filename", "normalizedtext", "rawtext", "speaker"], iter(rows()))
 
 
 def _is_nemo(path: Path, options: ReadOptions) -> bool:

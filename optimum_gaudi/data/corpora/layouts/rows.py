@@ -9,7 +9,7 @@ from typing import Any
 from ....errors import UsageError, some_of
 from ...text.tables import Table, column_key
 from ...utterance import StoredAudio, Utterance
-from .cells import number, seconds, string
+from .cells import number, seconds, string, transcript
 from .common import SPLIT_NAME, Omission, ReadOptions
 from .excerpts import settle_channels, settle_starts
 
@@ -62,7 +62,7 @@ def utterances_in(
             clips.append(clip := layout.clip(cells, locate))
             clip.split = split or layout.split_of(cells)
             if layout.channel is not None:
-                channels.append(sys.intern(string(cells[layout.channel])))
+                channels.append(sys.intern(re.sub(r"[.,]0+$", "", string(cells[layout.channel]))))
         except ValueError as error:
             raise UsageError(f"{place}, {error}") from None
     if layout.start is not None and layout.offset is None:
@@ -115,7 +115,7 @@ class _Columns:
         file, options = name.replace("\\", "/").rpartition("/")[2], self._options
         clip = Utterance(string(file.rpartition(".")[0] or file), source or locate(name), channel=options.channel)
         if self.text is not None and cells[self.text] is not None:
-            clip.text = string(cells[self.text]).replace("\xa0", " ").replace("\0", "")
+            clip.text = transcript(cells[self.text])
         if self.duration is not None or self.start is not None:
             clip.offset, clip.stated_duration = self._times(cells)
         if self.selector is not None and options.channel is None and cells[self.selector] not in (None, "", "average"):

@@ -10,6 +10,7 @@ from pathlib import Path
 from ....errors import UsageError
 from ...text.files import read_lines
 from ...utterance import Utterance
+from .cells import transcript
 from .common import AudioLocator, Omission, Part, ReadOptions
 from .tree import Tree, outermost
 
@@ -58,7 +59,7 @@ def _kaldi(listing: Path, split: str | None, options: ReadOptions) -> Iterator[U
         if options.needs == "text" and text is None:
             raise UsageError(f"{folder / 'text'} has no line for {id}. Add one, or delete the utterance.")
         audio = locate(recordings[recording][1])
-        yield Utterance(id, audio, text, split, start, seconds, options.channel, label, speaker)
+        yield Utterance(id, audio, text and transcript(text), split, start, seconds, options.channel, label, speaker)
 
 
 def _entries(path: Path, options: ReadOptions, required: bool = True) -> _Entries:
@@ -108,7 +109,7 @@ def _fairseq(path: Path, split: str | None, options: ReadOptions) -> Iterator[Ut
             line.replace(" ", "").replace("|", " ") if source == letters else line
             for line in read_lines(source, options.encoding)
         )
-        texts = [line.strip() for line in lines]
+        texts = [transcript(line) for line in lines]
         if len(texts) < len(names) or any(texts[len(names) :]):
             raise UsageError(
                 f"{source} has {len(texts)} lines for the {len(names)} clips of {path}. Give one for each."
