@@ -22,9 +22,12 @@ def work_for(task, dtype, folder):
     from transformers import AutoModelForCTC
 
     from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments, Transcriber
+    from optimum_gaudi.cli import main
 
     files = sorted(Path(folder).rglob("*.flac"), key=lambda file: soundfile.info(file).duration)
     clips = [soundfile.read(files[len(files) * share // 10], dtype="float32")[0] for share in (2, 6)]
+    if task == "CTC on files":
+        return lambda: main(["transcribe", str(files[len(files) // 2].parent), "--model", CTC, "--dtype", dtype])
     if task != "training":
         transcriber = Transcriber.from_pretrained(CTC if task == "CTC" else WHISPER, device="cpu", dtype=dtype)
         return lambda: transcriber(clips)
@@ -76,7 +79,7 @@ def main(commit, folder, rounds="30"):
         archive = subprocess.check_output(["git", "archive", commit, "optimum_gaudi"], cwd=ROOT)
         subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
         for dtype in ("float32", "bfloat16") if cpu.has_native_bf16() else ("float32",):
-            for task in ("CTC", "Whisper", "training"):
+            for task in ("CTC", "CTC on files", "Whisper", "training"):
                 compare([earlier, ROOT], task, dtype, folder, int(rounds))
 
 

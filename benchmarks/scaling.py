@@ -1,9 +1,10 @@
 """Time and peak memory as the input grows tenfold. Each measurement is a process of its own.
 
-Usage: python benchmarks/scaling.py planning
+Usage: python benchmarks/scaling.py planning|folder
        python benchmarks/scaling.py corpus|long CORPUS MODEL
 
 planning: from a CSV manifest of 100,000 and 1,000,000 rows with durations to a bucket plan.
+folder:   the same from a folder of 10,000 and 100,000 clips with a .txt beside each, whose headers are read.
 corpus:   one epoch of finetune, and evaluate, on 40 clips of CORPUS and on the same listed ten times.
 long:     transcribe on the clips of CORPUS joined into 6 minutes and into an hour.
 """
@@ -63,6 +64,18 @@ def planning(scratch: Path) -> None:
     compare("planning", *results)
 
 
+def folder(scratch: Path) -> None:
+    results = []
+    for first, end in ((0, 10_000), (10_000, 100_000)):
+        for number in range(first, end):
+            (speaker := scratch / str(number // 1000)).mkdir(exist_ok=True)
+            soundfile.write(speaker / f"{number}.wav", [0.0] * (400 + number % 100), 16_000)
+            (speaker / f"{number}.txt").write_text("some words " * 10)
+        os.sync()
+        results.append(measure(__file__, "plan", scratch))
+    compare("folder", *results)
+
+
 def corpus(scratch: Path, data: str, model: str) -> None:
     clips, training, evaluation = Corpus.open(data, ReadOptions()).select(), [], []
     for copies in (1, 10):
@@ -98,7 +111,7 @@ def long(scratch: Path, data: str, model: str) -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["plan"]:
         plan(sys.argv[2])
-    elif job := {"planning": planning, "corpus": corpus, "long": long}.get("".join(sys.argv[1:2])):
+    elif job := {"planning": planning, "folder": folder, "corpus": corpus, "long": long}.get("".join(sys.argv[1:2])):
         with tempfile.TemporaryDirectory() as folder:
             job(Path(folder), *sys.argv[2:])
     else:

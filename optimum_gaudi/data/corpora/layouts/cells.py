@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from functools import lru_cache
 from typing import Any
 
 _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):([0-5]\d(?:[.,]\d+)?)")
@@ -37,9 +38,17 @@ def number(cell: Any, name: str) -> float | None:
 
 def seconds(cell: Any, column: str, comma_may_group: bool = False) -> float | None:
     """A number, in milliseconds if the `column` says so, or a time such as 1:02:03.5."""
+    return (_shared_seconds if type(cell) in (str, float) else _seconds)(cell, column, comma_may_group)
+
+
+def _seconds(cell: Any, column: str, comma_may_group: bool) -> float | None:
     if type(cell) is str and ":" in cell and (clock := _CLOCK.fullmatch(cell.strip())):
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
     if comma_may_group and re.fullmatch(r"[1-9]\d{0,2},\d{3}", string(cell)):
         raise ValueError(f"has the time {cell!r}, whose comma may mark decimals or thousands. Write it with a point.")
     value = number(cell, column)
     return value / 1000 if value and column.endswith("ms") else value
+
+
+# Manifests round their times, so a million rows have few different ones and can share the objects.
+_shared_seconds = lru_cache(32_768)(_seconds)
