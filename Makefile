@@ -7,7 +7,7 @@ READY := $(VENV)/.installed
 # Only the modules in use get compiled, by their first import. Without that, each start takes 10 s longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-long test-deepspeed test-matrix test-hpu recipe-hpu lint format
+.PHONY: install demo test test-slow test-long test-deepspeed test-fp8-oracle test-matrix test-hpu recipe-hpu lint format
 
 install: $(READY)
 
@@ -40,10 +40,16 @@ test-deepspeed:
 	$(MAKE) install VENV=$(VENV)/deepspeed EXTRAS=test PINS=deepspeed
 	PATH="$(abspath $(VENV))/deepspeed/bin:$$PATH" python -m pytest tests/training/test_distributed.py
 
+# Apart for the same reason: transformers imports Neural Compressor's torchao wherever it is installed.
+test-fp8-oracle:
+	$(MAKE) install VENV=$(VENV)/oracle EXTRAS=test PINS="neural-compressor-pt==3.10 'torchao==0.18.*'"
+	$(VENV)/oracle/bin/python -m pytest tests/inference/test_fp8.py -k neural_compressor
+
 # Each release gets an environment of its own: they need different Hub clients and tokenizers.
 RELEASES ?= 4.55.4 4.57.6 5.0.0 newest
 MATRIX_TESTS := tests/models tests/test_adapter.py tests/training tests/cli/test_finetune.py \
 	tests/cli/test_finetune_options.py tests/cli/test_other_recipes.py tests/cli/test_whisper.py \
+	tests/cli/test_text.py tests/cli/test_saved_models.py tests/cli/test_calibrate.py \
 	'tests/simulator/test_simulated_card.py::test_gaudi_2[lazy]'
 PINS_newest := --upgrade 'transformers<6'
 PINS_4.55.4 := transformers==4.55.4 accelerate==1.10.1

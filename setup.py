@@ -43,7 +43,7 @@ setup(
     ],
     extras_require=EXTRAS
     | {
-        "benchmark": ["onnx", "onnxruntime", "openvino"],
+        "benchmark": ["nncf", "onnx", "onnxruntime", "openvino"],
         "test": TEST,
         "dev": [*TEST, "import-linter", "mypy", "ruff", "types-tqdm"],
     },

@@ -33,6 +33,8 @@ def finetune(
     flags |= {"model_name_or_path": name, "dataset_name": data, "output_dir": os.fspath(output_dir)}
     classes = recipe.arguments
     shares = [{each.name: flags.pop(each.name) for each in fields(kind) if each.name in flags} for kind in classes]
+    if "dtype" in flags:
+        raise UsageError("dtype is for inference, and nothing trains in 8 bits. Train with bf16=True or False.")
     if flags:
         raise UsageError(f"Unknown keyword {next(iter(flags))!r}. See optimum-gaudi finetune --help_all.")
     return recipe(*(kind(**share) for kind, share in zip(classes, shares, strict=True))).run()

@@ -28,7 +28,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def clean_slate(request, monkeypatch):
-    for name in ("USE_FLASH_ATTENTION", "FLASH_ATTENTION_RECOMPUTE", "FLASH_ATTENTION_FAST_SOFTMAX"):
+    for name in ("USE_FLASH_ATTENTION", "FLASH_ATTENTION_RECOMPUTE", "FLASH_ATTENTION_FAST_SOFTMAX", "QUANT_CONFIG"):
         monkeypatch.delenv(name, raising=False)
     threads = torch.get_num_threads()
     if "speech" not in request.fixturenames or "PYTEST_XDIST_WORKER" in os.environ:

@@ -126,7 +126,7 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 def prepared(model):
     """The copy of `model` that inference runs on."""
-    return Preparation("float32")(model, model.dtype)
+    return Preparation()(model, model.dtype)
 
 
 def operators_of(work):

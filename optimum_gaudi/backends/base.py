@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import UsageError
+from .fp8 import Fp8Kernels
 from .kernels import Kernels
 from .monitor import Monitor
 
@@ -30,6 +32,13 @@ class Backend:
 
     def has_native_bf16(self) -> bool:
         return False
+
+    def check_int8(self) -> None:
+        raise UsageError(f"int8 runs on a CPU, not on {self.name}. Add --device cpu, or choose another --dtype.")
+
+    def fp8_kernels(self, target: str | None) -> Fp8Kernels:
+        """Those that compute as the generation `target` does: by default this card's, else Gaudi 2."""
+        return Fp8Kernels(target or "gaudi2")
 
     def set_dynamic_shapes(self, enabled: bool) -> None:
         """Let the device's compiler generalise over shapes, where it can."""

@@ -11,6 +11,8 @@ from .options import KernelOptions
 from .torch_ctc import torch_ctc_loss
 
 Kernel = Callable[[Tensor], Tensor]
+AttentionKernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
+"""From query, key, value, mask and scale, as `Kernels.attention` has them."""
 
 
 class Kernels:
@@ -42,6 +44,10 @@ class Kernels:
     def long_conv1d(self, hidden: Tensor, layer: Any) -> Tensor:
         """`layer(hidden)`, where the filter may be as long as the position embedding's."""
         return layer(hidden)
+
+    def gelu_of_product(self, left: Tensor, right: Tensor) -> Tensor | None:
+        """`gelu(bmm(left, right))` in one pass, where there is a kernel for it."""
+        return None
 
     def frames_per_pass(self, dtype: torch.dtype) -> int | None:
         """How many frames a feature encoder that needs no gradient should make at a time, if not all."""

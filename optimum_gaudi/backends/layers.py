@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import nn
 
 _LEAST_LONG_TAPS = 16
 
 
 def is_hooked(module: Any) -> bool:
-    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    naming = int(getattr(module, "names_hook", False))  # Gaudi's lazy mode gives each module a pair, to name its work.
+    hooked = len(module._forward_hooks) > naming or len(module._forward_pre_hooks) > naming
+    hooked = hooked or module._backward_hooks or module._backward_pre_hooks
     return bool(hooked or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
@@ -21,6 +24,13 @@ def is_plain(layer: Any) -> bool:
         return False
     ordinary = all(type(each) is nn.Parameter for each in layer.parameters())
     return ordinary and not is_hooked(layer) and "forward" not in vars(layer)
+
+
+def is_gelu(activation: Any) -> bool:
+    """transformers' module for the exact one."""
+    return (
+        isinstance(activation, nn.Module) and getattr(activation, "act", None) is F.gelu and not is_hooked(activation)
+    )
 
 
 def is_long_conv(layer: Any) -> bool:

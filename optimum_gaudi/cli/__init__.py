@@ -10,7 +10,7 @@ from importlib import import_module
 
 from ..errors import UsageError
 from ..version import __version__
-from . import benchmark, check, doctor, finetune, transcription
+from . import benchmark, calibrate, check, doctor, finetune, transcription
 from .parser import Parser, add_bridge_flags, apply_bridge_flags
 from .training_help import main_flags
 
@@ -40,6 +40,7 @@ def _run(argv: list[str]) -> int:
     for add_command in (
         transcription.add_transcribe,
         transcription.add_evaluate,
+        calibrate.add_command,
         check.add_command,
         doctor.add_command,
         benchmark.add_command,

@@ -58,9 +58,10 @@ def _run(options: argparse.Namespace) -> None:
 def _as_text(report: dict[str, Any]) -> str:
     machine, peaks = report["machine"], report["matmul_gflops"]
     emulated = "" if machine["native_bf16"] else " (emulated)"
+    int8 = f", {peaks['int8']:.0f} in int8" if "int8" in peaks else ""
     lines = [
         f"{machine['device']}; {', '.join(f'{name} {number}' for name, number in report['versions'].items())}",
-        f"Matmul peak: {peaks['bf16']:.0f} GFLOP/s in bf16{emulated}, {peaks['fp32']:.0f} in fp32",
+        f"Matmul peak: {peaks['bf16']:.0f} GFLOP/s in bf16{emulated}, {peaks['fp32']:.0f} in fp32{int8}",
     ]
     for phase in filter(report.__contains__, ("transcription", "training")):
         table = report[phase]

@@ -82,6 +82,11 @@ def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> t
         raise
     except ValueError as error:  # transformers' own checks of the arguments
         raise UsageError(f"{first_line(error)}. See {parser.prog} --help.") from error
+    if any(word.partition("=")[0] == "--dtype" for word in unknown):
+        raise UsageError(
+            "--dtype is for inference, and nothing trains in 8 bits. Train with --bf16 True or False, "
+            "then transcribe with --dtype int8, or run optimum-gaudi calibrate for float8."
+        )
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return model_args, data_args, args

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..execution.precisions import PRECISIONS
+from ..errors import UsageError
+from ..execution.precisions import FP8_TARGETS, PRECISIONS
 from ..log import logger
 from ..printable import printable
 from .corpus import DATA_HELP, EACH, add_corpus_flags, read_options
@@ -58,7 +59,13 @@ def add_evaluate(commands: Any) -> Parser:
 
 def _add_model_flags(parser: Parser, more: str) -> None:
     parser.flag("model", action="append", required=True, help=f"a checkpoint folder, or a name on the Hub{more}")
-    parser.flag("dtype", choices=["auto", *PRECISIONS], default="auto", help="default: bfloat16 where it is native")
+    parser.flag(
+        "dtype",
+        choices=["auto", *PRECISIONS],
+        default="auto",
+        help="int8 is for a CPU, and float8 for what calibrate wrote; default: bfloat16 where it is native",
+    )
+    parser.flag("fp8_target", choices=FP8_TARGETS, help="whose FP8 to emulate without a card; default: gaudi2")
     parser.flag("batch_size", type=int, metavar="N", help="clips per batch; default: what suits the device")
     parser.flag("no_graphs", action="store_true", help="on a card, use neither HPU graphs nor torch.compile")
     parser.flag("cuda_graphs", action="store_true", help="on a GPU, pad to a few shapes and replay CUDA graphs")
@@ -83,6 +90,7 @@ def _model(name: str, options: argparse.Namespace) -> Any:
         name,
         device=options.device,
         dtype=options.dtype,
+        fp8_target=options.fp8_target,
         batch_size=options.batch_size,
         graphs=not options.no_graphs,
         cuda_graphs=options.cuda_graphs,
@@ -92,6 +100,14 @@ def _model(name: str, options: argparse.Namespace) -> Any:
         timestamps=getattr(options, "timestamps", False),
     )
     return Model(name, load)
+
+
+def _precision(name: str, options: argparse.Namespace) -> Any:
+    from ..backends import select_backend
+    from ..checkpoints import Checkpoint
+    from ..inference.precision import Precision
+
+    return Precision.choose(select_backend(options.device), options.dtype, options.fp8_target, Checkpoint(name))
 
 
 def _transcribe(options: argparse.Namespace) -> int:
@@ -105,7 +121,8 @@ def _transcribe(options: argparse.Namespace) -> int:
         _model(options.model[-1], options),
         sys.stdout,
         read_options(options),
-        {name: getattr(options, name) for name in _SETTINGS},
+        {name: getattr(options, name) for name in _SETTINGS}
+        | {"precision": _precision(options.model[-1], options).identity()},
         split=options.split,
         by_channel=options.channel == EACH,
         format=options.format,
@@ -121,6 +138,8 @@ def _evaluate(options: argparse.Namespace) -> int:
 
     for name in options.model[1:]:  # Or a slip in its name would show only after the others have run.
         Checkpoint(name).config()
+        if (file := _precision(name, options).config.file) is not None:
+            raise UsageError(f"QUANT_CONFIG keeps one model's measurements, in {file}. Give one --model, or unset it.")
     passed_on = {name: getattr(options, name) for name in ("split", "normalization", "worst", "output", "overwrite")}
     result = evaluate(
         options.data, [_model(name, options) for name in options.model], read_options(options), **passed_on

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..backends import Backend
+from .float_layers import FloatLayers
 
 DEFAULT_MAX_GRAPHS = 32
 
@@ -14,8 +15,8 @@ class ExecutionPlan:
     inference_graphs: bool = False
     compiled: bool = False
     bf16_autocast: bool = False
-    precision: str | None = None
-    """A name in `PRECISIONS`, for inference. By default the model's own floating point."""
+    layers: FloatLayers | None = None
+    """What the heavy layers become for inference. By default they keep the model's own floating point."""
     max_graphs: int = DEFAULT_MAX_GRAPHS
     """Shapes to keep a graph for, in training and in inference each."""
     free_intermediates: bool = False

@@ -1,16 +1,7 @@
-"""The table of precisions for inference. It imports no torch, as `--help` lists it."""
+"""The precisions for inference. This imports no torch, as `--help` lists them."""
 
-from typing import NamedTuple
-
-
-class Precision(NamedTuple):
-    weights: str
-    """The dtype that the model's own weights have."""
-    layers: str
-    """The module whose `swap_layer` gives a heavy layer's form for inference."""
-
-
-PRECISIONS = {
-    "float32": Precision("float32", ".float_layers"),
-    "bfloat16": Precision("bfloat16", ".float_layers"),
-}
+FLOATS = ("float32", "bfloat16")
+EIGHT_BITS = ("int8", "float8")
+"""The heavy layers compute in these, and the rest in the model's own floating point."""
+PRECISIONS = (*FLOATS, *EIGHT_BITS)
+FP8_TARGETS = ("gaudi2", "gaudi3")

@@ -1,15 +1,16 @@
 """The one step that makes a model fast for inference: a copy of it in which the heavy layers are swapped."""
 
-from importlib import import_module
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from ..backends.layers import is_hooked, is_plain
+from ..backends.layers import is_gelu, is_hooked, is_plain
+from ..errors import UsageError
+from ..models.attention import MultiHead
 from ..models.port import Ported
-from .precisions import PRECISIONS
+from .float_layers import FloatLayers, shallow_copy
 
 _SAMPLED_VALUES = 61
 
@@ -17,64 +18,85 @@ _SAMPLED_VALUES = 61
 class Preparation:
     """Leaves the model as it is. The copy shares every weight and module that no swap touches."""
 
-    def __init__(self, precision: str) -> None:
-        self._swap_layer = import_module(PRECISIONS[precision].layers, __package__).swap_layer
+    def __init__(self, swaps: FloatLayers | None = None) -> None:
+        self._swaps = swaps or FloatLayers()
         self.layers: dict[nn.Module, tuple[Any, nn.Module]] = {}
         """For each layer that is swapped: the state that it had then, and what stands in for it."""
 
     @torch.no_grad()
     def __call__(self, model: Any, dtype: torch.dtype) -> Any:
         """The copy of `model` as it is now, computing in `dtype`. Only a layer that has changed is made anew."""
+        if self._swaps.precision:
+            _refuse_wrapped_layers(model, self._swaps.precision)
         earlier, self.layers = self.layers, {}
 
-        def swapped(layer: nn.Module, gelu: bool) -> nn.Module | None:
+        def swapped(name: str, layer: nn.Module, gelu: bool) -> nn.Module | None:
             state, found = earlier.pop(layer, (None, None))
             if found is None or state != (gelu, dtype, _state_of(layer)):
                 found = None  # Its memory goes first.
-                if (found := self._swap_layer(layer, gelu, dtype)) is None:
+                if (found := self._swaps.swap_layer(name, layer, gelu, dtype)) is None:
                     return None
                 state = gelu, dtype, _state_of(layer)
             self.layers[layer] = state, found
             return found
 
-        def prepared(module: Any) -> Any:
+        def prepared(path: str, module: Any) -> Any:
             # A hook must get the module that it was put on.
             children = {name: child for name, child in module.named_children() if not is_hooked(child)}
-            changes = {name: new for name, child in children.items() if (new := prepared(child)) is not child}
+            changes = {
+                name: new
+                for name, child in children.items()
+                if (new := prepared(_join(path, name), child)) is not child
+            }
             for name, activation in module.heavy_layers if isinstance(module, Ported) else ():
-                gelu = activation is not None and _is_gelu(getattr(module, activation))
-                if is_plain(layer := getattr(module, name)) and (found := swapped(layer, gelu)):
+                gelu = activation is not None and is_gelu(getattr(module, activation))
+                if is_plain(layer := getattr(module, name)) and (found := swapped(_join(path, name), layer, gelu)):
                     changes |= {name: found, activation: nn.Identity()} if gelu else {name: found}
-            if not changes:
+            attention = self._swaps.swap_attention(attention_name(path)) if isinstance(module, MultiHead) else None
+            if not (changes or attention):
                 return module
             copy = shallow_copy(module)
             copy._modules = module._modules | changes
+            if attention:
+                copy.attention_kernel = attention
             return copy
 
-        return prepared(model)
+        return prepared("", model)
 
 
-def shallow_copy(module: nn.Module) -> Any:
-    """With the same weights and hooks. `copy.copy` refuses a weight norm."""
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module))
-    return copy
+def _refuse_wrapped_layers(model: Any, precision: str) -> None:
+    """They must be called as they are, and so would silently stay in floating point."""
+    hooked = tuple(f"{name}." for name, module in model.named_modules() if name and is_hooked(module))
+    for name, layer in heavy_layers(model):
+        if not is_plain(layer) or name.startswith(hooked):
+            raise UsageError(f"{name} has LoRA or a hook, so it cannot run in {precision}. Merge or remove that first.")
 
 
-def _is_gelu(activation: Any) -> bool:
-    """transformers' module for the exact one."""
-    return (
-        isinstance(activation, nn.Module) and getattr(activation, "act", None) is F.gelu and not is_hooked(activation)
-    )
+def heavy_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for path, module in model.named_modules():
+        for name, _ in module.heavy_layers if isinstance(module, Ported) else ():
+            yield _join(path, name), getattr(module, name)
+
+
+def attention_name(path: str) -> str:
+    """Of the attention between the projections of the module at `path`."""
+    return _join(path, "sdpa")
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
 
 
 def _state_of(layer: nn.Module) -> list[tuple[Any, ...]]:
-    """Changes when the weights do. Writing through `.data`, as peft's merge does, shows only in their values."""
+    """Changes when the weights do. Writing through `.data`, as peft's merge does, shows only in their values.
+
+    Those are read on the host alone: a card would have to stop for it.
+    """
     return [
         (
-            each.data_ptr(),
+            each.data_ptr() if each.is_cpu else id(each),
             None if each.is_inference() else each._version,
-            each.detach().reshape(-1)[:: max(each.numel() // _SAMPLED_VALUES, 1)].tolist(),
+            each.is_cpu and each.detach().reshape(-1)[:: max(each.numel() // _SAMPLED_VALUES, 1)].tolist(),
         )
         for each in layer.parameters()
     ]

@@ -55,7 +55,7 @@ class Runner:
 
     def __init__(self, model: Any, plan: ExecutionPlan) -> None:
         self.model, self.plan, self.backend = model, plan, plan.backend
-        self._preparation = Preparation(plan.precision or "float32")
+        self._preparation = Preparation(plan.layers)
         self._training = _Phase("training", plan.training_graphs)
         self._inference = _Phase("inference", plan.inference_graphs)
 
@@ -121,8 +121,10 @@ class Runner:
     def describe(self, with_loss: bool) -> str:
         """The device, mode, precision and kernels in use, in one line."""
         plan, kernels = self.plan, self.model.describe_kernels(self.backend, with_loss)
-        precision = "bfloat16 autocast" if plan.bf16_autocast else plan.precision or str(self.model.dtype)
-        return f"Running on {self.backend.name} in {precision.removeprefix('torch.')}, {plan.describe()}; {kernels}"
+        precision = "bfloat16 autocast" if plan.bf16_autocast else str(self.model.dtype).removeprefix("torch.")
+        if plan.layers and plan.layers.precision:
+            precision = f"{plan.layers.precision}{plan.layers.describe()}, the rest in {precision}"
+        return f"Running on {self.backend.name} in {precision}, {plan.describe()}; {kernels}"
 
     def _run(self, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         forward = partial(_forward, model, self.backend.device.type, self.plan.bf16_autocast, dict(model.fixed_inputs))

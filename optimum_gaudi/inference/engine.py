@@ -1,7 +1,7 @@
 """Taking clips through a model in batches of similar length, and giving the results back in input order."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ..data.audio.decoders import AudioError
-from ..data.audio.waveforms import Clip, sample_count
+from ..data.audio.waveforms import Clip, Waveform, sample_count
 from ..data.batching.buckets import Shape
 from ..data.batching.loading import FILLER, Slot, SpeechDataset
 from ..data.batching.threads import prefetched
@@ -58,6 +58,8 @@ class Engine:
     """In samples."""
     language: str | None
     """The one that was asked for."""
+    measure: Callable[[Sequence[Clip]], object] | None = None
+    """Is given the clips of each call first."""
 
     def __init__(self, runner: Runner, frontend: Frontend, batch_size: int | None) -> None:
         self.runner, self.frontend, self.batch_size = runner, frontend, batch_size
@@ -69,6 +71,8 @@ class Engine:
         """One result per clip, each as soon as it and all before it are done. Every header must be readable."""
         lengths = [sample_count(clip, self.sampling_rate) for clip in clips]
         self.runner.model.eval()
+        if self.measure is not None:
+            self.measure(clips)
         self._prepare(clips, lengths)
         self.usage, warn_once = Usage(), cache(partial(logger.warning, "%s"))
         for group in self._groups(lengths):
@@ -86,6 +90,17 @@ class Engine:
     def spaced_like(self, reference: str, text: str) -> str:
         """`text` as it is to be scored against `reference`."""
         return text
+
+    def unpadded_inputs(self, excerpts: Sequence[tuple[Clip, Waveform]]) -> list[dict[str, Tensor]]:
+        """For each, the inputs of one forward pass that computes what transcribing it would, and on no padding."""
+        raise NotImplementedError
+
+    def _unpadded_length(self, length: int, smallest: int) -> int:
+        """Where each new shape costs a compilation, the end is cut off to leave one of a few."""
+        if not self.runner.backend.needs_static_shapes or length < smallest:
+            return length
+        rung = smallest << (length // smallest).bit_length() - 1 >> 1
+        return length // rung * rung
 
     def _prepare(self, clips: Sequence[Clip], lengths: Sequence[int]) -> None:
         """Choose the shapes for clips of these lengths, and warm them up."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -20,11 +20,12 @@ from ..data.corpora.corpus import Corpus, ReadOptions
 from ..data.utterance import Utterance
 from ..errors import UsageError, some_of
 from ..execution.plan import ExecutionPlan
-from ..execution.precisions import PRECISIONS, Precision
 from ..execution.runner import Runner
 from ..models.port import static_head
 from .ctc.engine import CTCEngine
 from .engine import DecodingOptions, Engine
+from .measuring import Calibration
+from .precision import Precision
 from .transcript import Transcript
 from .whisper.engine import WhisperEngine
 
@@ -50,21 +51,30 @@ class Transcriber:
         language: str | None = None,
         task: str | None = None,
         timestamps: bool = False,
-        dtype: str | None = None,
+        dtype: str | torch.dtype | None = None,
+        fp8_target: str | None = None,
     ) -> None:
-        """Use `model` on the device and in the dtype that it has, which must suit `dtype`. It is adapted in place."""
+        """Use `model` on the device and in the dtype that it has, which must suit `dtype`. It is adapted in place.
+
+        "int8" and "float8" leave its own weights as they are. The latter's measurements are those in its folder.
+        """
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"The batch size must be at least 1, not {batch_size}.")
         ensure_adapted(model)
         self.model, self.feature_extractor, self.tokenizer = model, feature_extractor, tokenizer
         if (head := static_head(model)) is None or head.task not in _ENGINES:
             raise UsageError(f"{type(model).__name__} cannot transcribe. Pass Whisper, or a model with a CTC head.")
-        if dtype is not None and model.dtype != getattr(torch, weights := _precision(dtype).weights):
-            raise UsageError(f"For {dtype} the model must be in {weights}, not {model.dtype}. Cast it first.")
-        runner = Runner(head, replace(_plan(model.device, graphs, cuda_graphs), precision=dtype))
+        plan = _plan(model.device, graphs, cuda_graphs)
+        precision: Any = dtype
+        if not isinstance(precision, Precision):
+            home = Checkpoint(head.name_or_path) if head.name_or_path else None
+            precision = Precision.choose(plan.backend, dtype, fp8_target, home)
+        runner = Runner(head, replace(plan, layers=precision.layers_for(head)))
         frontend = head.port.frontend(head.config, feature_extractor)
         options = DecodingOptions(window_seconds, language, task, timestamps)
         self._engine: Engine = _ENGINES[head.task](runner, frontend, tokenizer, batch_size, options)
+        if precision.config.measures and precision.config.file:
+            self._engine.measure = Calibration(self._engine, precision.config.file)
 
     @classmethod
     def from_pretrained(
@@ -73,6 +83,7 @@ class Transcriber:
         *,
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
+        fp8_target: str | None = None,
         batch_size: int | None = None,
         graphs: bool = True,
         cuda_graphs: bool = False,
@@ -86,8 +97,9 @@ class Transcriber:
     ) -> "Transcriber":
         """Load a checkpoint folder or Hub name.
 
-        `device` is "auto", "hpu", "cuda" or "cpu". `dtype` is "float32", "bfloat16" or "auto", which is
-        bf16 where the hardware has it natively. By default the batch size suits the device. With
+        `device` is "auto", "hpu", "cuda" or "cpu". `dtype` is "float32", "bfloat16", "int8" on a CPU, "float8" for a
+        calibrated checkpoint, or "auto", which is bf16 where the hardware has it natively. Off a card, "float8" is
+        emulated for `fp8_target`, "gaudi2" or "gaudi3". By default the batch size suits the device. With
         `graphs=False` a card neither captures graphs nor compiles; with `cuda_graphs` a GPU captures them.
         Clips longer than `window_seconds` are heard in windows of that length; by default those over 40 s are, in
         windows of 8 s. `language` picks an MMS adapter, or spares Whisper its detection. `task` and segment
@@ -95,12 +107,8 @@ class Transcriber:
         """
         kind = str(device).partition(":")[0]
         backend = select_backend(kind)
-        precision = str(dtype).removeprefix("torch.")
-        if precision == "auto":
-            precision = "bfloat16" if backend.has_native_bf16() else "float32"
-        weights = getattr(torch, _precision(precision).weights)
-
         checkpoint = Checkpoint(os.fspath(name), cache_dir, token, revision)
+        precision = Precision.choose(backend, dtype, fp8_target, checkpoint)
         config = checkpoint.config()
         recognition = checkpoint.port(config).recognition_task
         adapter = language if recognition == "ctc" else None
@@ -110,7 +118,7 @@ class Transcriber:
             raise UsageError(f"{name} lacks the weights {some_of(missing)}. Fine-tune it with optimum-gaudi finetune.")
         if adapter is not None:
             checkpoint.load_adapter(model, adapter)
-        model = model.to(backend.device if kind == "auto" else device, weights)
+        model = model.to(backend.device if kind == "auto" else device, precision.weights)
         return cls(
             model,
             feature_extractor,
@@ -122,7 +130,7 @@ class Transcriber:
             language=language,
             task=task,
             timestamps=timestamps,
-            dtype=precision,
+            dtype=cast(str, precision),  # Chosen already, and with this revision's measurements.
         )
 
     def __call__(self, audio: Any, *, sampling_rate: int | None = None, channel: int | None = None) -> Any:
@@ -177,12 +185,6 @@ class Transcriber:
 
 def _is_sample(item: Any) -> bool:
     return isinstance(item, numbers.Real) or getattr(item, "ndim", None) == 0
-
-
-def _precision(name: str) -> Precision:
-    if name not in PRECISIONS:
-        raise UsageError(f"Unsupported dtype {name!r}. Choose {' or '.join(PRECISIONS)}.")
-    return PRECISIONS[name]
 
 
 def _plan(device: torch.device, graphs: bool, cuda_graphs: bool) -> ExecutionPlan:

@@ -10,6 +10,7 @@ from transformers.masking_utils import sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..backends import KernelOptions, backend_of, card_is_present
+from ..backends.kernels import AttentionKernel
 from ..backends.options import environment_switch
 from ..compat import attention_of
 from ..errors import UsageError
@@ -18,6 +19,8 @@ from .port import FUSED_SDPA, Ported
 
 class MultiHead(Ported):
     heavy_layers = (("q_proj", None), ("k_proj", None), ("v_proj", None), ("out_proj", None))
+    attention_kernel: AttentionKernel | None = None
+    """What preparing for inference has put in the place of the configured attention."""
 
     def _split_heads(self, hidden: Tensor) -> Tensor:
         return hidden.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
@@ -30,6 +33,8 @@ def attend(
 
     Fused kernels keep no weights, so `with_weights` takes the explicit form whatever is configured.
     """
+    if module.attention_kernel is not None and not with_weights:
+        return module.attention_kernel(query, key, value, mask, scale).transpose(1, 2).flatten(2), None
     implementation = "eager" if with_weights else attention_of(module.config)
     dropout = module.dropout if module.training else 0.0
     if implementation == "eager":

@@ -12,6 +12,7 @@ from ..backends.cuda import check_graphs_on
 from ..backends.options import environment_switch
 from ..compat import CHECKPOINTING_MAY_BE_REENTRANT, STOCK_ARGUMENT_DEFAULTS, accelerate_settings
 from ..errors import UsageError, check_at_least
+from ..execution.fp8.quant_config import refuse_quant_config
 from ..models.attention import FUSED_SDPA
 from .setup.distributed import check_sharding
 from .setup.fields import option, switch
@@ -74,6 +75,7 @@ class GaudiTrainingArguments(LegacyArguments):
     )
 
     def __post_init__(self) -> None:
+        refuse_quant_config("training", ", and use it with transcribe or evaluate afterwards")
         self._settle_legacy_fields()
         backend = self._select_backend()
         if self.torch_compile_backend or self.torch_compile_mode:

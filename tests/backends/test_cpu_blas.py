@@ -98,7 +98,7 @@ def test_a_long_filter(taps, groups, bias, rows, length):
 
 def test_a_model_that_needs_all_three_follows_its_weights():
     stock, ours = model_pair(num_conv_pos_embeddings=128, intermediate_size=768)
-    audio, preparation = random_batch([40_000])["input_values"], Preparation("float32")
+    audio, preparation = random_batch([40_000])["input_values"], Preparation()
     for _ in range(2):
         forward = partial(preparation(ours, torch.float32), audio)
         assert_close(forward().logits, stock(audio).logits)

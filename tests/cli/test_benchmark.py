@@ -8,8 +8,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from optimum_gaudi.backends import CpuBackend
 from optimum_gaudi.cli import main
+from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.tools.benchmark import rounds, transcription
+from optimum_gaudi.tools.benchmark.runtimes import Runtime, _fastest_int8
 from optimum_gaudi.tools.benchmark.work import forward_flops
+from optimum_gaudi.tools.benchmark.workload import BenchmarkOptions, Workload
 
 from ..helpers import stock_model
 
@@ -43,7 +46,7 @@ def test_every_contender_gets_the_same_clips_and_the_report_is_saved(
     assert main([*command, "--json", str(tmp_path / "report.json")]) == 0
     report = json.loads((tmp_path / "report.json").read_text())
     rows = {row["name"]: row for phase in ("transcription", "training") for row in report[phase]["contenders"]}
-    assert len(rows) == (2 if processes else 8) and set(report["absent"]) == set(transcription.RUNTIMES)
+    assert len(rows) == (2 if processes else 9) and set(report["absent"]) == set(transcription.RUNTIMES)
     assert all(len(row["rounds"]) == 2 and row["peak_memory_mb"] > 0 for row in rows.values())
     assert rows["optimum_gaudi fp32"]["wer"] == rows["stock fp32"]["wer"] > 0
     assert "Without OpenVINO bf16: it is not installed" in capsys.readouterr().out
@@ -60,5 +63,27 @@ def test_emulated_bf16_runs_only_when_asked_for(checkpoint, corpus, capsys, monk
     assert main(["benchmark", str(corpus), f"--model={checkpoint}", *sizes, *asked, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     names = [row["name"] for row in report["transcription"]["contenders"]]
-    assert names == (["optimum_gaudi bf16"] if asked else ["optimum_gaudi fp32", "stock fp32"])
+    assert names == (["optimum_gaudi bf16"] if asked else ["optimum_gaudi int8", "optimum_gaudi fp32", "stock fp32"])
     assert asked or "only emulates bf16" in report["absent"]["stock bf16"]
+
+
+def test_a_peer_gets_its_fastest_int8_setting_that_keeps_the_wer(checkpoint, tmp_path):
+    class Faulty(Runtime):
+        suffix, int8_exceptions = ".txt", ((), ("3 convolutions",), ("3 convolutions", "output_dense"), ())
+
+        def quantize(self, workload, exceptions, file):
+            file.write_text(str([50, 5, 4][len(exceptions)]))
+
+        def _open(self, file, precision):
+            self.errors = 3 if precision == "fp32" else int(file.read_text())
+
+        def run(self):
+            return ["b " * self.errors + "a " * (100 - self.errors)]
+
+    clips = [Utterance("clip", "clip.wav", text="a " * 100)]
+    workload = Workload(BenchmarkOptions(str(checkpoint), "cpu", 1, 1, 1, 1), clips, tmp_path)
+    file, remark = _fastest_int8(Faulty, workload)
+    assert (file.read_text(), remark) == ("4", "all but 3 convolutions and output_dense, after WERs of 50.0%, 5.0%")
+    Faulty.int8_exceptions = Faulty.int8_exceptions[:2]
+    with pytest.raises(ArithmeticError, match="no setting kept its WER"):
+        _fastest_int8(Faulty, workload)

@@ -13,7 +13,9 @@ def test_the_report_on_a_cpu(capsys):
         torch.__version__.split("+")[0],
         "CPU",
     )
-    assert [check["status"] for check in report["checks"]] == ["ok"] * 3 + ["skipped"] * 2 + ["ok"] * 4
+    assert [check["status"] for check in report["checks"]] == ["ok"] * 3 + ["skipped"] * 2 + ["ok"] * 4 + [
+        "skipped"
+    ] * 2
 
 
 def test_a_wrong_kernel_is_found_and_the_way_around_it_named(monkeypatch, capsys):

@@ -29,7 +29,7 @@ def run_tests(*selection, **card):
     [
         pytest.param("lazy", f"not ({SLOW_IN_LAZY_MODE})", id="lazy"),
         pytest.param("lazy", SLOW_IN_LAZY_MODE, id="lazy-runs", marks=pytest.mark.slow),
-        pytest.param("eager", "not (family or whisper)", id="eager", marks=pytest.mark.slow),
+        pytest.param("eager", "not (family or whisper or fp8)", id="eager", marks=pytest.mark.slow),
         pytest.param("eager", "family or whisper", id="eager-other-models", marks=pytest.mark.long),
     ],
 )
@@ -55,6 +55,21 @@ def test_the_main_job_with_a_published_checkpoint(speech, mode):
 )
 def test_cards_without_fused_kernels(mode, lack):
     run_tests("tests/simulator/on_card/test_without_kernels.py", mode=mode, **lack)
+
+
+@pytest.mark.parametrize(
+    ("generation", "mode"),
+    [
+        pytest.param("GAUDI3", "lazy", marks=pytest.mark.slow),
+        pytest.param("GAUDI2", "eager", marks=pytest.mark.slow),
+        pytest.param("GAUDI3", "eager", marks=pytest.mark.long),
+        pytest.param("GAUDI", "lazy", marks=pytest.mark.slow),
+    ],
+)
+def test_fp8(generation, mode):
+    """Gaudi 2 in lazy mode is part of `test_gaudi_2`."""
+    files = "tests/hardware/test_fp8.py", "tests/simulator/on_card/test_fp8_steps.py"
+    run_tests(*files, mode=mode, SIMULATED_GAUDI=generation)
 
 
 @pytest.mark.long

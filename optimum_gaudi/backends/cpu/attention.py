@@ -9,8 +9,8 @@ from torch import Tensor
 
 from . import onednn
 
-# Scores for each thread at a time: half a megabyte in bf16, which stays in its cache.
-_SCORES = 1 << 18
+# Scores for each thread at a time. Fewer would stay in its own cache, but each call costs as much as a small head.
+_SCORES = 1 << 20
 _MASKED = -1e9
 # torch's `exp2` is four times as fast as its softmax, so scores are kept in bits.
 _BITS = math.log2(math.e)

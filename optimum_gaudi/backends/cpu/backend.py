@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...errors import UsageError
 from ..base import Backend
 from ..kernels import Kernel, Kernels
 from ..layers import is_long_conv
 from ..monitor import Monitor
 from ..options import KernelOptions
-from . import blas, long_conv, onednn
+from . import blas, int8, long_conv, onednn
 from .attention import RecomputingAttention
 from .frames import windows
 
@@ -49,6 +50,13 @@ class CpuKernels(Kernels):
             return long_conv.conv1d(hidden.to(dtype), layer)
         return layer(hidden)
 
+    def gelu_of_product(self, left: Tensor, right: Tensor) -> Tensor | None:
+        learns = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+        if learns or not onednn.beats_blas() or (dtype := _dtype_for(left, right)) is None:
+            return None
+        rows = [onednn.matmul(*pair, gelu=True) for pair in zip(left.to(dtype), right.to(dtype), strict=True)]
+        return rows[0][None] if len(rows) == 1 else torch.stack(rows)
+
     def frames_per_pass(self, dtype: torch.dtype) -> int:
         """More would leave the cache, and be paged in anew each time. In fp32, oneDNN also copies the windows."""
         is_wide = dtype.itemsize > 2 and not torch.is_autocast_enabled("cpu")
@@ -83,6 +91,12 @@ class CpuMonitor(Monitor):
 
 class CpuBackend(Backend):
     kernels, monitor = CpuKernels(), CpuMonitor()
+
+    def check_int8(self) -> None:
+        if int8.largest_weight_code() is None:
+            raise UsageError(
+                "This build of torch has no exact int8 product for this processor. Choose another --dtype."
+            )
 
     def has_native_bf16(self) -> bool:
         if platform.machine() in ("aarch64", "arm64"):

@@ -64,5 +64,5 @@ def conv1d(weight: Tensor, bias: Tensor | None, gelu: bool, stride: int, padding
     return convolve
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right.T.contiguous(), None, *_NOTHING)
+def matmul(left: Tensor, right: Tensor, gelu: bool = False) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T.contiguous(), None, *(_GELU if gelu else _NOTHING))

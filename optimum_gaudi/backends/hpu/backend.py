@@ -13,8 +13,10 @@ from torch import nn
 
 from ...errors import UsageError
 from ..base import Backend
+from ..fp8 import GENERATIONS, Fp8Kernels
 from ..monitor import Monitor
 from .bridge import bridge
+from .fp8 import HpuFp8Kernels
 from .graphs import InferenceGraphs, TrainingGraphs
 from .kernels import HpuKernels
 
@@ -65,16 +67,26 @@ class HpuBackend(Backend):
 
     def __init__(self, device_type: str) -> None:
         super().__init__(device_type)
-        if os.environ.get("QUANT_CONFIG"):
-            raise UsageError("QUANT_CONFIG asks for FP8, which is not supported. Unset it to run in bf16.")
         self._hpu, self._core, generation = bridge("hpu"), bridge("core"), bridge("hpu").get_device_name()
         self.lazy = bool(bridge("utils.internal").is_lazy())
         self.compiled_graphs_keep_random_state = not self.lazy
         self.name = f"HPU ({generation}, {'lazy' if self.lazy else 'eager'} mode)"
-        self.kernels = HpuKernels(generation == "GAUDI")
+        self.kernels, self._generation = HpuKernels(generation == "GAUDI"), generation.lower()
 
     def has_native_bf16(self) -> bool:
         return True
+
+    def fp8_kernels(self, target: str | None) -> Fp8Kernels:
+        if self._generation not in GENERATIONS:
+            raise UsageError(
+                f"FP8 needs a Gaudi 2 or 3, and this card is a {self._generation.upper()}. "
+                "Run in bfloat16, or add --device cpu to emulate it."
+            )
+        if target not in (None, self._generation):
+            raise UsageError(
+                f"--fp8_target is {target}, and this card is a {self._generation}. Drop it, or add --device cpu."
+            )
+        return HpuFp8Kernels(self._generation, self.lazy)
 
     def set_dynamic_shapes(self, enabled: bool) -> None:
         if self.lazy:

@@ -14,6 +14,12 @@ from .bridge import find_kernel
 _HIDDEN = -1e9
 
 
+def fused_mask(mask: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+    """The one form that Intel tests in training and in inference: additive, finite, and with every row."""
+    mask = mask.float().clamp(min=_HIDDEN) if mask.is_floating_point() else torch.where(mask, 0.0, _HIDDEN)
+    return (mask.expand(rows, -1, -1, -1) if mask.ndim == 4 else mask).to(dtype).contiguous()
+
+
 class HpuKernels(Kernels):
     has_fused_attention = True
 
@@ -45,10 +51,7 @@ class HpuKernels(Kernels):
         # The kernel is on no autocast list and takes one dtype.
         dtype = torch.get_autocast_dtype("hpu") if torch.is_autocast_enabled("hpu") else query.dtype
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-        if mask is not None:
-            # The one form that Intel tests in training and in inference: additive, finite, and with every row.
-            mask = mask.float().clamp(min=_HIDDEN) if mask.is_floating_point() else torch.where(mask, 0.0, _HIDDEN)
-            mask = (mask.expand(len(query), -1, -1, -1) if mask.ndim == 4 else mask).to(dtype).contiguous()
+        mask = None if mask is None else fused_mask(mask, len(query), dtype)
         needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
         softmax_mode = "fast" if options.fast_softmax and not needs_gradient else "None"
         return self._fused_sdpa.apply(query, key, value, mask, dropout, causal, scale, softmax_mode, options.recompute)

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ...backends.memory import explained_if_out_of_memory
-from ...data.audio.waveforms import Clip, sample_count
+from ...data.audio.waveforms import Clip, Waveform, sample_count
 from ...data.batching.buckets import Shape, plan_buckets, round_up_to_ladder
 from ...data.batching.threads import prefetched
 from ...data.text.vocabulary import LabelEncoder
 from ...errors import UsageError
 from ...execution.runner import Runner
 from ...execution.warm_up import warm_up
+from ...log import logger
 from ...models.frontend import Frontend
 from ..engine import DecodingOptions, Engine
 from ..transcript import Transcript
@@ -39,6 +40,12 @@ class CTCEngine(Engine):
             raise UsageError("A CTC model takes no task, and its language is that of its adapter. Name neither.")
         if window_seconds is not None and not 1 <= window_seconds <= 600:
             raise UsageError(f"The window is {window_seconds} s. Choose from 1 to 600 seconds.")
+        if runner.plan.layers and runner.plan.layers.magnifies_rounding:
+            if (batch_size or 1) > 1:
+                logger.info(
+                    "In %s each clip is heard by itself, whatever the batch size.", runner.plan.layers.precision
+                )
+            batch_size = 1
         super().__init__(runner, frontend, batch_size)
         self._model, self._stride = runner.model, frontend.samples_per_frame
         self._window = round((window_seconds or WINDOW_SECONDS) * rate)
@@ -51,6 +58,11 @@ class CTCEngine(Engine):
 
     def spaced_like(self, reference: str, text: str) -> str:
         return self._encoder.spaced_like(reference, text)
+
+    def unpadded_inputs(self, excerpts: Sequence[tuple[Clip, Waveform]]) -> list[dict[str, Tensor]]:
+        cut = (waveform[: self._unpadded_length(len(waveform), self.sampling_rate // 10)] for _, waveform in excerpts)
+        name = self.frontend.input_name
+        return [{name: self._filler_batch(Shape(1, len(waveform)), [waveform])[name]} for waveform in cut]
 
     @cached_property
     def _encoder(self) -> LabelEncoder:

@@ -15,6 +15,7 @@ from ...data.corpora.inputs import Names
 from ...data.utterance import Utterance
 from ...errors import UsageError
 from ...log import logger
+from ..precision import FLOATING_POINT
 from .sources import Digests, part_of, place_of, version_of
 from .writing import encoded, replace_file
 
@@ -124,7 +125,7 @@ class Journal:
     def _difference(self, header: Mapping[str, Any], clips: Sequence[Utterance], overwrite: bool) -> str | None:
         if header["format"] > _FORMAT:
             raise UsageError(f"{self.path} was written by a newer release of optimum_gaudi. Upgrade the package.")
-        before = {**EARLIER_BEHAVIOUR, **header["settings"]}
+        before = {"precision": FLOATING_POINT, **EARLIER_BEHAVIOUR, **header["settings"]}
         if header["format"] == 1:  # It knew a model by its path, and a lone clip by its source.
             if before.get("input") == json.dumps([place_of(clips[0]), *part_of(clips[0])[:3]]):
                 before["input"] = ONE_CLIP

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...backends.memory import explained_if_out_of_memory
@@ -38,6 +39,21 @@ class WhisperEngine(Engine):
         self._greedy, self.longest_row = GreedyDecoder(runner), frontend.window
         self._tick = self.longest_row // self._model.config.max_source_positions
         self._rows, self._warm_rows = 1, set[int]()
+
+    def unpadded_inputs(self, excerpts: Sequence[tuple[Clip, Waveform]]) -> list[dict[str, Tensor]]:
+        """With the tokens that the model writes. The silence that fills a window is real: the decoder attends to it."""
+        self._prepare([clip for clip, _ in excerpts], [len(waveform) for _, waveform in excerpts])
+        name, timestamps, inputs = self.frontend.input_name, self._options.timestamps, []
+        for first in range(0, len(excerpts), self._rows):
+            clips, waveforms = zip(*excerpts[first : first + self._rows], strict=True)
+            batch = self._filler_batch(shape := self._shape_for(0, len(clips)), waveforms)
+            spare = shape.rows - len(clips)
+            prompts = [self._prompt(timestamps, clip) for clip in (*clips, *[None] * spare)]
+            decoded = self._decode(batch, [*map(len, waveforms), *[0] * spare], prompts, timestamps)
+            for features, prompt, text in zip(batch[name][: len(clips)], *decoded, strict=False):
+                tokens = (prompt + text)[: self._unpadded_length(len(prompt + text), 4)]
+                inputs.append({name: features[None], "decoder_input_ids": torch.tensor([tokens])})
+        return inputs
 
     def _prepare(self, clips: Sequence[Clip], lengths: Sequence[int]) -> None:
         languages = (getattr(clip, "language", None) for clip in clips)

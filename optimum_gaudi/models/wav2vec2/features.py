@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backends import backend_of
-from ...backends.layers import is_hooked
+from ...backends.layers import is_gelu, is_hooked
 from ...compat import is_trainable
 from ...errors import UsageError
 from ...ops.lengths import lengths_to_mask, receptive_field
@@ -27,7 +27,8 @@ class GroupNormConvLayer(Ported):
         return self.finish(*self.factors(hidden_states, lengths))
 
     def finish(self, windows: Tensor, filters: Tensor) -> Tensor:
-        return self.activation(torch.bmm(windows, filters)).transpose(1, 2)
+        fused = backend_of(windows).kernels.gelu_of_product(windows, filters) if is_gelu(self.activation) else None
+        return (self.activation(torch.bmm(windows, filters)) if fused is None else fused).transpose(1, 2)
 
     def factors(self, hidden_states: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         conv, norm = self.conv, self.layer_norm

@@ -24,9 +24,11 @@ from ...data.audio.waveforms import sample_count
 from ...data.corpora.corpus import Corpus, ReadOptions
 from ...data.utterance import Utterance
 from ...errors import UsageError, check_at_least, first_line
+from ...execution.fp8.quant_config import refuse_quant_config
 from ...inference.scoring import error_rates
 from ...log import logger
 from . import training, transcription
+from .runtimes import export_onnx
 from .work import forward_flops, matmul_peak, training_flops
 from .workload import PADDED_SECONDS, RATE, BenchmarkOptions, Contender, Workload, evenly_spaced
 
@@ -39,6 +41,7 @@ def benchmark(
     data: str, reading: ReadOptions, options: BenchmarkOptions, only: str | None, names: Sequence[str]
 ) -> dict[str, Any]:
     """The report. With `names`, only the contenders whose name contains one of them run."""
+    refuse_quant_config("the benchmark")
     check_at_least(1, options, "clips", "steps", "batch_size", "rounds")
     backend, config = select_backend(options.device), Checkpoint(options.model).config("ctc")
     forward_flops(config, RATE)  # Refuses a model that the peers are not set up for.
@@ -46,7 +49,9 @@ def benchmark(
     if not clips:
         raise UsageError(f"{data} has no clip of 0.1 to {PADDED_SECONDS} s. Choose another corpus.")
     options = replace(options, device=backend.device.type)
-    peaks = {name: matmul_peak(backend, dtype) for name, dtype in _DTYPES.items()}
+    has_int8 = only != "training" and not transcription.why_absent("optimum_gaudi int8", options.device)
+    dtypes = _DTYPES | ({"int8": torch.int8} if has_int8 else {})
+    peaks = {name: matmul_peak(backend, dtype) for name, dtype in dtypes.items()}
     precision = "bf16" if backend.has_native_bf16() else "fp32"
     report: dict[str, Any] = {
         "machine": {"device": backend.monitor.describe_hardware() or backend.name, "native_bf16": precision == "bf16"},
@@ -68,9 +73,9 @@ def benchmark(
         if only != "training":
             sample = evenly_spaced(sorted(clips, key=lambda clip: clip.duration), options.clips)
             workload, contenders = Workload(options, sample, Path(scratch)), chosen(transcription.CONTENDERS)
-            if runtimes := [module for name, module in transcription.RUNTIMES.items() if name in contenders]:
+            if runtimes := [module for name in contenders for module in transcription.RUNTIMES.get(name, ())]:
                 report["versions"] |= {module: version(module) for module in runtimes}
-                transcription.export_onnx(workload)
+                export_onnx(workload)
             flops = sum(sum(forward_flops(config, sample_count(clip, RATE))) for clip in sample)
             measured["transcription"] = _measure(contenders, workload, report["absent"]), sample, flops
         if only != "transcription":
@@ -79,7 +84,7 @@ def benchmark(
             flops = sum(training_flops(config, sample_count(clip, RATE)) for clip in sample)
             measured["training"] = _measure(chosen(training.CONTENDERS), workload, report["absent"]), sample, flops
     # Again, as a shared machine may have been busy the first time.
-    peaks = {name: max(peaks[name], matmul_peak(backend, dtype)) for name, dtype in _DTYPES.items()}
+    peaks = {name: max(peaks[name], matmul_peak(backend, dtype)) for name, dtype in dtypes.items()}
     report["matmul_gflops"] = {name: peak / 1e9 for name, peak in peaks.items()}
     return report | {phase: _table(*outcome, peaks, precision) for phase, outcome in measured.items()}
 

@@ -1,22 +1,19 @@
 """The contenders in transcription."""
 
-import os
-import sys
 import time
-import warnings
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCTC, AutoProcessor
+from transformers import AutoModelForCTC
 
-from ...data.audio.waveforms import load
+from ...backends.cpu.int8 import largest_weight_code
 from ...inference.transcriber import Transcriber
+from .peer import Peer
+from .runtimes import OnnxRuntime, OpenVino
 from .workload import PADDED, PADDED_SECONDS, RATE, Contender, Workload
 
 _STOCK_BATCHES, _STOCK_BATCHES_ON_A_GPU = (1, 8), (8, 32)
@@ -33,30 +30,7 @@ class _Ours(Contender):
         return [getattr(result, "text", "") for result in self._engine.transcribe(self._clips)]
 
 
-class _Peer(Contender):
-    """transformers' processor around some runtime, on clips sorted by length."""
-
-    def __init__(self, workload: Workload) -> None:
-        self._clips, self._processor = workload.clips, AutoProcessor.from_pretrained(workload.options.model)
-        self.rows, self.padding = 1, dict[str, Any](padding=True)
-
-    def warm_up(self) -> str:
-        return super().warm_up() or "one clip at a time"
-
-    def run(self) -> list[str]:
-        order, texts = np.argsort([clip.duration for clip in self._clips]), dict[int, str]()
-        for first in range(0, len(order), self.rows):
-            members = order[first : first + self.rows].tolist()
-            audio = [load(self._clips[index], RATE) for index in members]
-            inputs = self._processor.feature_extractor(audio, sampling_rate=RATE, return_tensors="np", **self.padding)
-            texts.update(zip(members, self._processor.batch_decode(self._predict(dict(inputs))), strict=True))
-        return [texts[index] for index in range(len(order))]
-
-    def _predict(self, inputs: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
-
-class _Stock(_Peer):
+class _Stock(Peer):
     def __init__(self, workload: Workload, dtype: str) -> None:
         super().__init__(workload)
         options = workload.options
@@ -89,64 +63,32 @@ class _StockPadded(_Stock):
         return f"batches of {self.rows}"
 
 
-class _OnnxRuntime(_Peer):
-    def __init__(self, workload: Workload) -> None:
-        super().__init__(workload)
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        runtime = import_module("onnxruntime")
-        runtime.disable_telemetry_events()
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        self._session = runtime.InferenceSession(str(onnx_file(workload)), options, providers=["CPUExecutionProvider"])
-
-    def _predict(self, inputs: dict[str, Any]) -> Any:
-        return self._session.run(None, {"input_values": inputs["input_values"]})[0].argmax(-1)
-
-
-class _OpenVino(_Peer):
-    def __init__(self, workload: Workload) -> None:
-        super().__init__(workload)
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # Or the import reports home.
-        options = {"INFERENCE_PRECISION_HINT": "bf16", "PERFORMANCE_HINT": "LATENCY"}
-        options["INFERENCE_NUM_THREADS"] = str(torch.get_num_threads())
-        self._model = import_module("openvino").Core().compile_model(str(onnx_file(workload)), "CPU", options)
-
-    def warm_up(self) -> str:
-        return f"{super().warm_up()}, in {self._model.get_property('INFERENCE_PRECISION_HINT').get_type_name()}"
-
-    def _predict(self, inputs: dict[str, Any]) -> Any:
-        return self._model(inputs["input_values"])[0].argmax(-1)
-
-
-def onnx_file(workload: Workload) -> Path:
-    return workload.scratch / "model.onnx"
-
-
-def export_onnx(workload: Workload) -> None:
-    model = AutoModelForCTC.from_pretrained(workload.options.model)
-    names = {"input_names": ["input_values"], "output_names": ["logits"], "opset_version": 17}
-    axes = {"input_values": {1: "samples"}, "logits": {1: "frames"}}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(model, (torch.zeros(1, RATE),), onnx_file(workload), dynamic_axes=axes, dynamo=False, **names)  # type: ignore[arg-type]
-
-
 CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
+    "optimum_gaudi int8": partial(_Ours, dtype="int8"),
     "optimum_gaudi bf16": partial(_Ours, dtype="bfloat16"),
     "optimum_gaudi bf16, CUDA graphs": partial(_Ours, dtype="bfloat16", cuda_graphs=True),
     "optimum_gaudi fp32": partial(_Ours, dtype="float32"),
     "stock bf16": partial(_Stock, dtype="bfloat16"),
     "stock fp32": partial(_Stock, dtype="float32"),
     "stock bf16, padded to 20 s": partial(_StockPadded, dtype="bfloat16"),
-    "ONNX Runtime fp32": _OnnxRuntime,
-    "OpenVINO bf16": _OpenVino,
+    "ONNX Runtime fp32": partial(OnnxRuntime, precision="fp32"),
+    "ONNX Runtime int8": partial(OnnxRuntime, precision="int8"),
+    "OpenVINO bf16": partial(OpenVino, precision="bf16"),
+    "OpenVINO int8": partial(OpenVino, precision="int8"),
 }
-RUNTIMES = {"ONNX Runtime fp32": "onnxruntime", "OpenVINO bf16": "openvino"}
+RUNTIMES = {
+    "ONNX Runtime fp32": ("onnxruntime",),
+    "ONNX Runtime int8": ("onnxruntime",),
+    "OpenVINO bf16": ("openvino",),
+    "OpenVINO int8": ("openvino", "nncf"),
+}
 
 
 def why_absent(name: str, device: str) -> str | None:
-    if name in RUNTIMES and device != "cpu":
+    if (name in RUNTIMES or "int8" in name) and device != "cpu":
         return "it is measured on a CPU only"
-    if name in RUNTIMES and not (find_spec(RUNTIMES[name]) and find_spec("onnx")):
+    if name in RUNTIMES and not all(map(find_spec, ("onnx", *RUNTIMES[name]))):
         return "it is not installed; the extra [benchmark] has it"
+    if name == "optimum_gaudi int8" and largest_weight_code() is None:
+        return "this build of torch has no exact int8 product for this processor"
     return None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...backends import Backend
+from ...backends.cpu import int8
 from ...models.registry import port_for
 
 
@@ -24,10 +25,15 @@ def matmul_peak(backend: Backend, dtype: torch.dtype) -> float:
     """The best FLOP/s of a large square linear layer, by the backend's fastest kernel."""
     size = 2048 if backend.device.type == "cpu" else 8192
     size //= 8 if dtype == torch.bfloat16 and not backend.has_native_bf16() else 1  # Emulation can take minutes.
-    layer = torch.nn.Linear(size, size, device=backend.device, dtype=dtype)
-    rows, best = torch.randn(size, size, device=backend.device, dtype=dtype), float("inf")
+    floats, best = torch.float32 if dtype == torch.int8 else dtype, float("inf")
+    layer = torch.nn.Linear(size, size, device=backend.device, dtype=floats)
+    rows: Any = torch.randn(size, size, device=backend.device, dtype=floats)
     with torch.no_grad():
-        kernel = backend.kernels.for_inference(layer, False, dtype) or layer
+        if dtype == torch.int8:
+            kernel: Any = int8.Weights(layer.weight, None, int8.largest_weight_code() or 0).times
+            rows = int8.symmetric(rows, rows)
+        else:
+            kernel = backend.kernels.for_inference(layer, False, dtype) or layer
         for _ in range(6):
             started = time.perf_counter()
             result = kernel(rows)

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers import Wav2Vec2Config, Wav2Vec2ForCTC, WhisperConfig, WhisperForConditionalGeneration
 
 from ...adapter import adapt_model
 from ...backends import Backend, KernelOptions
-from ...errors import first_line
+from ...backends.fp8 import Fp8Kernels
+from ...errors import UsageError, first_line
 from ...execution.plan import ExecutionPlan
 from ...execution.runner import Runner
 from ...ops import ctc_loss
@@ -212,6 +214,45 @@ def _replayed_decoding_is_exact(backend: Backend) -> str:
     return result
 
 
+def _fp8_kernels(backend: Backend) -> tuple[Fp8Kernels, Fp8Kernels]:
+    """The card's, and their emulation."""
+    try:
+        kernels = backend.fp8_kernels(None)
+    except UsageError as error:
+        raise _NotApplicable("this card has no FP8") from error
+    if kernels.is_emulated:
+        raise _NotApplicable("this device only emulates FP8")
+    return kernels, Fp8Kernels(kernels.target)
+
+
+@torch.no_grad()
+def _as_planned(backend: Backend, kernel: Callable[..., Tensor], *inputs: Any) -> list[Tensor]:
+    """A plain call, and a replayed or compiled one: they take their scales in different forms."""
+    module, inputs = torch.nn.Module(), tree_map_only(Tensor, lambda each: each.to(backend.device), inputs)
+    module.forward = kernel
+    fast = backend.inference_graphs(module, 1, False) if backend.lazy else backend.compiled(module)
+    return [each(*inputs).cpu() for each in (kernel, fast, fast)]
+
+
+def _fp8_product(backend: Backend) -> str:
+    kernels, emulation = _fp8_kernels(backend)
+    hidden, weight = torch.randn(2, 50, 128).bfloat16(), torch.randn(64, 128).bfloat16()
+    hidden[:, ::7, 0] = 40  # Beyond both generations' range, so it must saturate.
+    actual = _as_planned(backend, kernels.linear(weight.to(backend.device), 2.0**-4, 2.0**-4), hidden)
+    return _agree(actual, [emulation.linear(weight, 2.0**-4, 2.0**-4)(hidden).float()] * len(actual), 1e-2)
+
+
+def _fp8_attention(backend: Backend) -> str:
+    kernels, emulation = _fp8_kernels(backend)
+    if not kernels.has_attention:
+        raise _NotApplicable("this bridge has none")
+    mask, scales = (torch.arange(100) < torch.tensor([[100], [37]]))[:, None, None], [2.0**-4, 1.0, 2.0**-4, 2.0**-4]
+    inputs: Any = *torch.randn(3, 2, 4, 100, 64).bfloat16(), mask, 1 / 8
+    actual = _as_planned(backend, kernels.attention(scales), *inputs)
+    # The card's softmax is approximate, and so may round a probability the other way.
+    return _agree(actual, [emulation.attention(scales)(*inputs).float()] * len(actual), 1e-1)
+
+
 _NO_REPLAY = "--no_graphs, and in training --use_hpu_graphs_for_inference False or --torch_compile False"
 _NO_GRAPHS = "--use_hpu_graphs_for_training False in lazy mode, --torch_compile False in eager mode"
 _CHECKS: list[tuple[str, Callable[[Backend], str], str]] = [
@@ -224,4 +265,6 @@ _CHECKS: list[tuple[str, Callable[[Backend], str], str]] = [
     ("repeated steps are random and static", _replayed_step_is_fresh, _NO_GRAPHS),
     ("replayed inference follows its inputs", _replays_follow_their_inputs, _NO_REPLAY),
     ("Whisper's replayed steps choose the best tokens", _replayed_decoding_is_exact, _NO_REPLAY),
+    ("FP8 product", _fp8_product, "--dtype bfloat16"),
+    ("FP8 attention", _fp8_attention, "USE_FLASH_ATTENTION=0"),
 ]

@@ -13,7 +13,7 @@ from ...log import logger
 from .fields import option, switch
 
 _STATIC = "the whole model is compiled, once for each static shape"
-_NO_FP8 = "FP8 is not supported; use --bf16"
+_NO_FP8 = "FP8 is for inference; train with --bf16, then run optimum-gaudi calibrate"
 # A field's help is also its verdict: the parser hands any other metadata to argparse, which refuses it.
 _IGNORED, _REFUSED = "No effect: ", "Refused: "
 

@@ -7,7 +7,6 @@ from simulated_gaudi.settings import is_lazy
 from transformers import HfArgumentParser, Wav2Vec2ForCTC
 
 from optimum_gaudi import GaudiTrainingArguments
-from optimum_gaudi.backends.hpu import HpuBackend
 from optimum_gaudi.cli.finetune import parse
 from optimum_gaudi.errors import UsageError
 
@@ -74,10 +73,10 @@ def test_precisions_that_the_card_lacks_are_refused(name):
         GaudiTrainingArguments("out", **{name: True})
 
 
-def test_quant_config_is_refused(monkeypatch):
+def test_quant_config_is_refused_in_training(monkeypatch):
     monkeypatch.setenv("QUANT_CONFIG", "maxabs.json")
-    with pytest.raises(UsageError, match="QUANT_CONFIG asks for FP8"):
-        HpuBackend("hpu")
+    with pytest.raises(UsageError, match="QUANT_CONFIG asks for FP8 inference, and does not apply to training"):
+        GaudiTrainingArguments("out")
 
 
 @lazy

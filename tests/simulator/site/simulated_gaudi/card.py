@@ -35,6 +35,7 @@ class Card:
     dry_run: bool = False
     """Whether recipes are recorded without being run. Only the end of a capture switches it off."""
     dynamic_shapes: bool = False
+    runs_compiled: bool = False
     compiled_generators: dict = field(default_factory=dict)
     """The random state of each compiled graph that has run since `torch.manual_seed`."""
     workspace: float = math.inf

@@ -34,7 +34,16 @@ def _runnable(traced, _):
             node.target = torch.ops.aten.reshape.default
     traced.recompile()
     draws = any(map(_is_random, traced.graph.nodes))
-    return make_boxed_func(_with_its_own_generator(traced.forward) if draws else traced.forward)
+    forward = _with_its_own_generator(traced.forward) if draws else traced.forward
+
+    def launch(*args):
+        card.runs_compiled = True
+        try:
+            return forward(*args)
+        finally:
+            card.runs_compiled = False
+
+    return make_boxed_func(launch)
 
 
 def _is_random(node):

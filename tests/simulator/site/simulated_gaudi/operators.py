@@ -35,6 +35,10 @@ def check(name, args, kwargs, tensors):
     on_card = [tensor for tensor in tensors if not tensor.is_cpu]
     if name not in _INDEXING and any(tensor.is_cpu and tensor.ndim > 0 for tensor in tensors):
         raise DocumentedError(f"{name}: expected all tensors to be on the same device, but found hpu:0 and cpu")
+    if "fp8" in name and len(on_card) < len(tensors):
+        raise DocumentedError(f"{name}: a scale is a tensor on the card, or a float")
+    if name == "copy" and len({tensor.dtype for tensor in tensors}) > 1 and _has_fp8(tensors):
+        card.unverified("no source says what a plain cast to or from FP8 does on the card")
     if not _has_kernel(name, args, kwargs, {tensor.dtype for tensor in on_card}):
         _fall_back(name)
     if any(tensor.dtype == torch.float64 for tensor in on_card):
@@ -51,6 +55,10 @@ def check(name, args, kwargs, tensors):
             card.events["mask_write"] += 1
     elif name == "_ctc_loss":
         card.frozen_if_capturing("F.ctc_loss, whose lengths are Python lists,")
+
+
+def _has_fp8(tensors):
+    return any(tensor.dtype in (torch.float8_e4m3fn, torch.float8_e5m2) for tensor in tensors)
 
 
 def _has_kernel(name, args, kwargs, dtypes):

@@ -1,4 +1,4 @@
-"""FusedSDPA and CTCLoss, with the real signatures and assertions."""
+"""FusedSDPA, its FP8 form and CTCLoss, with the real signatures and assertions."""
 
 import torch
 from simulated_gaudi import kernels
@@ -68,6 +68,41 @@ class FusedSDPA(torch.autograd.Function):
         return gradients + (None,) * 10
 
 
+def fp8_fused_sdpa(
+    q,
+    k,
+    v,
+    attn_mask=None,
+    dropout_p=0.0,
+    is_causal=False,
+    scale=None,
+    softmax_mode="None",
+    d_scale_q=None,
+    d_scale_k=None,
+    d_scale_v=None,
+    q_scale_s=None,
+    q_scale_o=None,
+    d_scale_s=None,
+    is_amax_s=False,
+    is_amax_o=False,
+    valid_seq_len=None,
+    seq_padding_type="left",
+    recompute=None,
+):
+    if dropout_p or is_causal or is_amax_s or is_amax_o or q_scale_o is not None or valid_seq_len is not None:
+        raise NotImplementedError("the simulated card has only plain FP8 inference with a bf16 output")
+    _require(softmax_mode == "None", "the FP8 softmax is always the fast one")
+    _require(recompute, "without recompute, non-causal FP8 attention gives wrong results")
+    if attn_mask is not None and (attn_mask.dtype != torch.bfloat16 or len(attn_mask) != len(q)):
+        card.unverified("fp8_fused_sdpa is tested only with an additive bf16 mask for each row")
+    scales = d_scale_q, d_scale_k, d_scale_v, q_scale_s, d_scale_s
+    return (
+        torch.ops.hpu.fp8_sdpa(q, k, v, attn_mask, q.shape[-1] ** -0.5 if scale is None else scale, *scales),
+        None,
+        None,
+    )
+
+
 class CTCLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx, log_probs, targets, input_lengths, target_lengths, blank=0, reduction="mean", zero_infinity=False):
@@ -88,5 +123,5 @@ class CTCLoss(torch.autograd.Function):
         return (ctx.saved_tensors[0] * grad.reshape(-1, 1),) + (None,) * 6
 
 
-for _name in MISSING_KERNELS & {"FusedSDPA", "CTCLoss"}:
+for _name in MISSING_KERNELS & {"FusedSDPA", "fp8_fused_sdpa", "CTCLoss"}:
     del globals()[_name]

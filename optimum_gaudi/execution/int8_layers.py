@@ -1,0 +1,100 @@
+"""Heavy layers in int8 on a CPU. Each frame brings its own scale, so nothing is calibrated."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.cpu import int8
+from ..backends.cpu.frames import windows
+from .float_layers import FloatLayers, shallow_copy
+from .preparation import heavy_layers
+
+_LEAST_OF_GELU = -0.17
+_WINDOWS_PER_PASS = 1024
+
+
+class Int8Layers(FloatLayers):
+    """A GELU's output stays in fp32 for the next layer, its only reader, which rounds it in place."""
+
+    precision = "int8"
+    magnifies_rounding = True
+
+    def __init__(self, model: nn.Module) -> None:
+        self._largest_code = int8.largest_weight_code() or 0
+        self._last_convolution = next((name for name, each in reversed([*heavy_layers(model)]) if _is_matmul(each)), "")
+        self._latest: tuple[Callable[[], Tensor | None], int8.Frames | None] = (lambda: None, None)
+        """The tensor that was last quantised, as query, key and value share it; or with None, a GELU's output."""
+        self._buffers: dict[str, Tensor] = {}
+
+    def swap_layer(self, name: str, layer: Any, gelu: bool, dtype: torch.dtype) -> nn.Module | None:
+        swapped = shallow_copy(layer)
+        if isinstance(layer, nn.Linear):
+            swapped.forward = self._linear(layer, gelu, dtype)
+        elif _is_matmul(layer):
+            stays_wide = gelu and name != self._last_convolution
+            swapped.forward = self._convolution(layer, gelu, torch.float32 if stays_wide else dtype)
+        else:
+            return super().swap_layer(name, layer, gelu, dtype)
+        return swapped
+
+    def _linear(self, layer: nn.Linear, gelu: bool, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        weights = int8.Weights(layer.weight, layer.bias, self._largest_code)
+
+        def multiply(hidden: Tensor) -> Tensor:
+            output = weights.times(self._frames(hidden))
+            if not gelu:
+                return output.to(dtype)
+            self._latest = weakref.ref(output), None
+            return torch.ops.aten.gelu_.default(output)
+
+        return multiply
+
+    def _frames(self, hidden: Tensor) -> int8.Frames:
+        source, frames = self._latest
+        if source() is not hidden:
+            rows = hidden.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            frames = int8.symmetric(rows, rows)
+            self._latest = weakref.ref(hidden), frames
+        return frames or int8.asymmetric(hidden, _LEAST_OF_GELU, hidden.amax(-1, True), hidden)
+
+    def _convolution(self, layer: Any, gelu: bool, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        weights = int8.Weights(layer.weight.mT.flatten(1), layer.bias, self._largest_code)
+        taps, stride = layer.kernel_size[0], layer.stride[0]
+
+        def product(hidden: Tensor) -> Tensor:
+            if hidden.dtype != torch.float32:
+                hidden = self._scratch("frames", hidden.mT.shape).mT.copy_(hidden)
+            least = hidden.mT.amin(2).unfold(1, taps, stride).amin(2, True).clamp_(max=0)
+            most = hidden.mT.amax(2).unfold(1, taps, stride).amax(2, True)
+            rows = windows(hidden, taps, stride)
+            return weights.times(int8.asymmetric(rows, least, most, self._scratch("windows", rows.shape)))
+
+        def convolve(hidden: Tensor) -> Tensor:
+            count = (hidden.shape[2] - taps) // stride + 1
+            output = hidden.new_empty(len(hidden), count, layer.out_channels, dtype=torch.float32)
+            size = -(-count // max(round(len(hidden) * count / _WINDOWS_PER_PASS), 1))
+            for first in range(0, count, size):
+                part = product(hidden[:, :, first * stride : (first + size - 1) * stride + taps])
+                target = output[:, first : first + size]
+                if gelu and target.is_contiguous():  # torch's kernel ignores the strides of `out`.
+                    torch.ops.aten.gelu.out(part, out=target)
+                else:
+                    target.copy_(torch.nn.functional.gelu(part) if gelu else part)
+            return output.to(dtype).mT
+
+        return convolve
+
+    def _scratch(self, name: str, shape: torch.Size) -> Tensor:
+        """The allocator would hand blocks this large back to the system, and page them in again each time."""
+        if name not in self._buffers or len(self._buffers[name]) < shape.numel():
+            with torch.inference_mode(False):
+                self._buffers[name] = torch.empty(shape.numel(), dtype=torch.float32, device="cpu")
+        return self._buffers[name][: shape.numel()].view(shape)
+
+
+def _is_matmul(layer: Any) -> bool:
+    """Whether it is a convolution that is one product with its windows. A waveform needs more than 8 bits."""
+    return isinstance(layer, nn.Conv1d) and (layer.groups, layer.padding) == (1, (0,)) and layer.in_channels > 1

@@ -1,0 +1,111 @@
+"""Writing a checkpoint that is measured for FP8, and reporting what FP8 costs it."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..backends import select_backend
+from ..data.corpora.corpus import Corpus, ReadOptions
+from ..data.utterance import Utterance
+from ..errors import UsageError, first_line
+from ..execution.fp8.measurements import FILE, Measurements
+from ..execution.fp8.quant_config import refuse_quant_config
+from ..inference.jobs.job import Job
+from ..inference.jobs.writing import check_writable_folder, sole_writer
+from ..inference.measuring import Calibration
+from ..inference.scoring import Score, totals
+from ..inference.transcriber import Transcriber
+from ..log import logger
+from .benchmark.workload import evenly_spaced
+
+
+def calibrate(
+    data: str,
+    reading: ReadOptions,
+    model: str,
+    output: Path,
+    *,
+    split: str | None,
+    clips: int,
+    device: str,
+    fp8_target: str | None,
+    language: str | None,
+) -> dict[str, Any]:
+    """The report. `output` appears whole or not at all."""
+    refuse_quant_config("calibrate", ", or use it with transcribe or evaluate")
+    if clips < 1:
+        raise UsageError(f"--clips is {clips}. Set it to 1 or more.")
+    output, backend = output.resolve(), select_backend(device)
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UsageError(f"{output} already exists and is not an empty folder. Choose another --output.")
+    check_writable_folder(output.parent, "--output")
+    try:
+        fp8_device, fp8_target = device, backend.fp8_kernels(fp8_target).target
+    except UsageError:
+        logger.info("This card lacks the FP8 of %s, so the CPU will emulate it.", fp8_target := fp8_target or "gaudi2")
+        fp8_device = "cpu"
+    corpus = Corpus.open(data, reading)
+    split = split or corpus.splits_for("train", "validation")
+    job = Job(evenly_spaced(corpus.select(split), clips))
+    corpus.report(whole=corpus.splits_in(split) is None)
+
+    with (
+        sole_writer(output.with_name(f".{output.name}.lock"), output),
+        tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch,
+    ):
+        draft = Path(scratch, "model")
+        _save(Transcriber.from_pretrained(model, device="cpu", dtype="float32", language=language), draft, output)
+        # From the copy, so that what is measured is what was saved.
+        transcriber = Transcriber.from_pretrained(draft, device=device, language=language)
+        plain, measurements = _texts(transcriber, job), Calibration(transcriber._engine, draft / FILE, clips)(job.clips)
+        if measurements is None:
+            raise UsageError(f"{data} has no speech to measure on. Choose another corpus or --split.")
+        if not measurements.chosen(fp8_target):
+            raise UsageError(f"Each layer of {model} would alone change its predictions too much in FP8. Use bfloat16.")
+        del transcriber
+        options: dict[str, Any] = {"device": fp8_device, "fp8_target": fp8_target, "language": language}
+        narrow = _texts(Transcriber.from_pretrained(draft, dtype="float8", **options), job)
+        if output.exists():
+            output.rmdir()
+        draft.rename(output)
+    return {"output": str(output)} | _layers(measurements, fp8_target) | _rates(job.clips, plain, narrow, language)
+
+
+def _save(transcriber: Transcriber, draft: Path, output: Path) -> None:
+    try:
+        transcriber.model.save_pretrained(draft)
+        transcriber._engine.frontend.processor(transcriber.tokenizer).save_pretrained(draft)
+    except Exception as error:  # safetensors has an error type of its own for a full disk.
+        raise UsageError(f"Cannot write {output} ({first_line(error)}). Choose another --output.") from error
+
+
+def _texts(transcriber: Transcriber, job: Job) -> dict[int, str]:
+    engine = transcriber._engine
+    return {id(clip): engine.spaced_like(clip.text or "", heard.text) for clip, heard in job.results(engine)}
+
+
+def _layers(measurements: Measurements, target: str) -> dict[str, Any]:
+    chosen = measurements.chosen(target)
+    return {
+        "fp8_target": target,
+        "fp8_share": sum(measurements.layers[name].share for name in chosen),
+        "layers": [
+            {"name": name, "share": layer.share, "error": layer.error[target], "harm": layer.harm[target]}
+            | {"dtype": "float8" if name in chosen else "bfloat16"}
+            for name, layer in measurements.layers.items()
+        ],
+    }
+
+
+def _rates(
+    clips: Sequence[Utterance], plain: dict[int, str], narrow: dict[int, str], language: str | None
+) -> dict[str, Any]:
+    def wer(references: dict[int, str], texts: dict[int, str]) -> float | None:
+        scored = (clip for clip in clips if id(clip) in references)
+        scores = [Score.of(references[id(c)], texts[id(c)], "", "standard", c.language or language) for c in scored]
+        return totals(scores)["wer"] if any(score.words for score in scores) else None
+
+    written = {id(clip): clip.text for clip in clips if clip.text is not None}
+    rates = {"wer": wer(written, narrow), "unquantized_wer": wer(written, plain), "changed_words": wer(plain, narrow)}
+    return {"clips": len(written or clips)} | rates
