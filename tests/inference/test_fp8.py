@@ -134,7 +134,7 @@ def test_a_layer_whose_outliers_exceed_gaudi_2s_scales_stays_wide_only_there():
     feed_forward = model.wav2vec2.encoder.layers[0].feed_forward
     with torch.no_grad():
         feed_forward.intermediate_dense.weight *= 20_000
-        feed_forward.output_dense.weight /= 10
+        feed_forward.output_dense.weight /= 50  # So that only its range, not its harm, speaks against it.
     found = Measurer(model)([{"input_values": random_batch([16_000], seed=n)["input_values"]} for n in range(8)], 8)
     name = "wav2vec2.encoder.layers.0.feed_forward.output_dense"
     assert found.layers[name].maxima[0] > 16 * 240

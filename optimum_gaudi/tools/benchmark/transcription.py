@@ -73,12 +73,14 @@ CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
     "stock bf16, padded to 20 s": partial(_StockPadded, dtype="bfloat16"),
     "ONNX Runtime fp32": partial(OnnxRuntime, precision="fp32"),
     "ONNX Runtime int8": partial(OnnxRuntime, precision="int8"),
+    "OpenVINO fp32": partial(OpenVino, precision="fp32"),
     "OpenVINO bf16": partial(OpenVino, precision="bf16"),
     "OpenVINO int8": partial(OpenVino, precision="int8"),
 }
 RUNTIMES = {
     "ONNX Runtime fp32": ("onnxruntime",),
     "ONNX Runtime int8": ("onnxruntime",),
+    "OpenVINO fp32": ("openvino",),
     "OpenVINO bf16": ("openvino",),
     "OpenVINO int8": ("openvino", "nncf"),
 }
