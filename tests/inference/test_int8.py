@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoFeatureExtractor, AutoTokenizer, Wav2Vec2ForCTC
 
 from optimum_gaudi import Transcriber
-from optimum_gaudi.backends.cpu import int8
+from optimum_gaudi.backends.cpu import int8, onednn
 from optimum_gaudi.errors import UsageError
 from optimum_gaudi.execution import int8_layers
 from optimum_gaudi.execution.int8_layers import Int8Layers
@@ -22,7 +22,8 @@ from ..fp8 import distance, logits_of
 from ..helpers import ARCHITECTURES, ROOT, model_pair, operators_of, random_batch, tones
 from ..whisper import whisper_batch, whisper_pair, write_whisper
 
-pytestmark = pytest.mark.skipif(int8.largest_weight_code() is None, reason="this torch has no int8 product")
+# Not by the package's own trial product, which a wrong kernel would fail.
+pytestmark = pytest.mark.skipif(not onednn.has(torch.float32), reason="needs oneDNN on x86")
 
 
 def in_int8(model):
