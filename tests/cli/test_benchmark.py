@@ -78,10 +78,11 @@ def test_a_peer_gets_its_fastest_int8_setting_that_keeps_the_wer(checkpoint, tmp
             self.errors = 3 if precision == "fp32" else int(file.read_text())
 
         def run(self):
-            return ["b " * self.errors + "a " * (100 - self.errors)]
+            errors = self.errors * (self._clips == tested)  # Every setting is right on the clips that it was made on.
+            return ["b " * errors + "a " * (100 - errors)]
 
-    clips = [Utterance("clip", "clip.wav", text="a " * 100)]
-    workload = Workload(BenchmarkOptions(str(checkpoint), "cpu", 1, 1, 1, 1), clips, tmp_path)
+    timed, tested = ([Utterance(name, f"{name}.wav", text="a " * 100)] for name in ("timed", "tested"))
+    workload = Workload(BenchmarkOptions(str(checkpoint), "cpu", 1, 1, 1, 1), timed, tmp_path, tested)
     file, remark = _fastest_int8(Faulty, workload)
     assert (file.read_text(), remark) == ("4", "all but 3 convolutions and output_dense, after WERs of 50.0%, 5.0%")
     Faulty.int8_exceptions = Faulty.int8_exceptions[:2]

@@ -34,6 +34,8 @@ from .workload import PADDED_SECONDS, RATE, BenchmarkOptions, Contender, Workloa
 
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _EMULATED = "this device only emulates bf16, which is slow; name it in --contenders to run it"
+# On a handful of clips, one word is most of the margin that a peer's int8 is allowed.
+_TEST_CLIPS = 60
 _built: dict[str, Contender] = {}
 
 
@@ -72,7 +74,8 @@ def benchmark(
     with tempfile.TemporaryDirectory() as scratch:
         if only != "training":
             sample = evenly_spaced(sorted(clips, key=lambda clip: clip.duration), options.clips)
-            workload, contenders = Workload(options, sample, Path(scratch)), chosen(transcription.CONTENDERS)
+            workload = Workload(options, sample, Path(scratch), evenly_spaced(clips, _TEST_CLIPS))
+            contenders = chosen(transcription.CONTENDERS)
             if runtimes := [module for name in contenders for module in transcription.RUNTIMES.get(name, ())]:
                 report["versions"] |= {module: version(module) for module in runtimes}
                 export_onnx(workload)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
@@ -65,18 +66,19 @@ class Runtime(Peer):
 
 
 def _fastest_int8(kind: type[Runtime], workload: Workload) -> tuple[Path, str]:
-    """The first setting that keeps the WER on these clips, which favours the peer: it is calibrated on them too."""
+    """The first setting that keeps the WER of fp32."""
+    test = replace(workload, clips=workload.test_clips or workload.clips)
 
     def wer(runtime: Runtime) -> float:
-        return error_rates([clip.text or "" for clip in workload.clips], runtime.run())["wer"]
+        return error_rates([clip.text or "" for clip in test.clips], runtime.run())["wer"]
 
-    limit, tried = wer(plain := kind(workload, "fp32")) + _WER_MARGIN, list[str]()
+    limit, tried = wer(plain := kind(test, "fp32")) + _WER_MARGIN, list[str]()
     for number, parts in enumerate(kind.int8_exceptions):
         file = workload.scratch / f"{kind.__name__}{number}{kind.suffix}"
         with redirect_stdout(sys.stderr):
             plain.quantize(workload, [_PARTS[part] for part in parts], file)
         setting = f"all but {' and '.join(parts)}" if parts else "every layer"
-        if (found := wer(kind(workload, "int8", file))) <= limit:
+        if (found := wer(kind(test, "int8", file))) <= limit:
             return file, f"{setting}, after WERs of {', '.join(tried)}" if tried else setting
         tried.append(f"{found:.1%}")
     raise ArithmeticError(f"no setting kept its WER within {100 * _WER_MARGIN} points of fp32: {', '.join(tried)}")

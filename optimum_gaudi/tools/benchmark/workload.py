@@ -42,6 +42,8 @@ class Workload:
     options: BenchmarkOptions
     clips: Sequence[Utterance]
     scratch: Path
+    test_clips: Sequence[Utterance] = ()
+    """More clips, on which a peer's int8 setting must keep its WER."""
 
 
 def evenly_spaced(items: Sequence[Item], count: int) -> list[Item]:
