@@ -129,7 +129,7 @@ class CTCEngine(Engine):
         """The likeliest token of each frame `[B, T]` and its probability, on the host."""
         with explained_if_out_of_memory("Lower --batch_size or --window_seconds."):
             names = [self.frontend.input_name, "attention_mask"]
-            if not self.is_static and batch["attention_mask"][:, -1].all():
+            if not self.is_static and batch["attention_mask"][:, -1:].all():
                 names.pop()
             inputs = {name: batch[name].to(self._model.device) for name in names}
             logits = self.runner.forward(self._model, inputs).logits
