@@ -10,7 +10,7 @@ from transformers import AutoFeatureExtractor, Wav2Vec2ForCTC, WhisperForConditi
 from optimum_gaudi import Transcriber, adapt_model
 from optimum_gaudi.backends import select_backend
 from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
-from optimum_gaudi.inference.jobs.commands import evaluate
+from optimum_gaudi.inference.jobs.commands import Model, evaluate
 from optimum_gaudi.models.frontend import normalize
 
 from .helpers import REAL_MODEL, read_all, stock_transcripts
@@ -58,16 +58,17 @@ def test_logits_of_padded_telephone_audio_equal_stocks(speech):
 
 def test_every_real_format_and_layout_is_scored(speech):
     formats, transcriber = speech / "formats", Transcriber.from_pretrained(REAL_MODEL, device="cpu")
+    models = [Model(REAL_MODEL, lambda: transcriber)]
     for name, options, count, worst_wer in (
         ("audio", {}, 12, 0.6),
         ("common_voice", {}, 50, 0.4),
         ("nemo", {"audio_root": str(formats / "nemo")}, 5, 0.1),
     ):
-        result = evaluate(formats / name, lambda: transcriber, ReadOptions(**options))
+        result = evaluate(formats / name, models, ReadOptions(**options))
         print(name, result["wer"])
         assert (result["clips"], result["failed"]) == (count, []) and result["wer"] < worst_wer
     with pytest.raises(ValueError, match=r"lbi-1272-135031-0000 is a shell command \(sox"):
-        evaluate(formats / "kaldi", lambda: transcriber, ReadOptions())
+        evaluate(formats / "kaldi", models, ReadOptions())
 
 
 @pytest.mark.long

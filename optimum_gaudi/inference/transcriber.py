@@ -83,7 +83,6 @@ class Transcriber:
         *,
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
-        fp8_target: str | None = None,
         batch_size: int | None = None,
         graphs: bool = True,
         cuda_graphs: bool = False,
@@ -94,6 +93,7 @@ class Transcriber:
         cache_dir: str | None = None,
         token: str | None = None,
         revision: str | None = None,
+        fp8_target: str | None = None,
     ) -> "Transcriber":
         """Load a checkpoint folder or Hub name.
 

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from optimum_gaudi import Transcriber
+from optimum_gaudi.backends import CpuBackend
+from optimum_gaudi.backends.kernels import Kernels
 from optimum_gaudi.errors import UsageError
 
 from ..fp8 import LARGEST, all_in_fp8, calibrated, distance, e4m3, logits_of, measurements_in
@@ -33,7 +35,11 @@ def test_fp8_rounds_to_the_nearest_and_saturates_at_the_generations_limit(backen
 
 
 @pytest.mark.parametrize("kind", ["wav2vec2", "seq2seq"])
-def test_fp8_gives_the_emulations_results(backend, target, checkpoint, speech_of_three_lengths, tmp_path, kind):
+def test_fp8_gives_the_emulations_results(
+    backend, target, checkpoint, speech_of_three_lengths, tmp_path, kind, monkeypatch
+):
+    # The CPU's fused kernels round at other places in bf16 than a card does, which FP8 would magnify.
+    monkeypatch.setattr(CpuBackend, "kernels", Kernels())
     model = checkpoint if kind == "wav2vec2" else write_whisper(tmp_path / "model", init_std=0.2)
     folder = all_in_fp8(calibrated(model, speech_of_three_lengths, tmp_path / "fp8", "--device=cpu"))
 

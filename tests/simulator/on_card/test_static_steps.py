@@ -97,5 +97,6 @@ def test_the_benchmark_runs_on_a_card(checkpoint, corpus, monkeypatch, capsys):
     sizes = ["--clips=2", "--steps=1", "--rounds=1", "--batch_size=2", "--contenders", "gaudi", "random", "stock fp32"]
     assert main(["benchmark", str(corpus), f"--model={checkpoint}", "--json", *sizes]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert "GAUDI2" in report["machine"]["device"] and not report["absent"]
+    assert "GAUDI2" in report["machine"]["device"]
+    assert report["absent"] == {"optimum_gaudi int8": "it is measured on a CPU only"}
     assert [len(report[phase]["contenders"]) for phase in ("transcription", "training")] == [3, 2]
