@@ -67,7 +67,7 @@ class Runtime(Peer):
 
 def _fastest_int8(kind: type[Runtime], workload: Workload) -> tuple[Path, str]:
     """The first setting that keeps the WER of fp32."""
-    test = replace(workload, clips=workload.test_clips or workload.clips)
+    test = replace(workload, clips=workload.test_clips)
 
     def wer(runtime: Runtime) -> float:
         return error_rates([clip.text or "" for clip in test.clips], runtime.run())["wer"]
