@@ -37,13 +37,14 @@ setup(
         "packaging",
         "regex",
         "safetensors",
+        "silero-vad>=6.3",
         "soundfile>=0.12.1",
         "soxr>=0.3.7",
         "tqdm",
     ],
     extras_require=EXTRAS
     | {
-        "benchmark": ["nncf", "onnx", "onnxruntime", "openvino"],
+        "benchmark": ["faster-whisper", "nncf", "onnx", "onnxruntime", "openvino"],
         "test": TEST,
         "dev": [*TEST, "import-linter", "mypy", "ruff", "types-tqdm"],
     },

@@ -29,7 +29,7 @@ def finetune(
         flags |= {"hpu": {"use_habana": True}, "cpu": {"use_cpu": True}, "cuda": {"use_habana": False}}[device]
     checkpoint = Checkpoint(name, *map(flags.get, ("cache_dir", "token", "model_revision")))
     recipe = recipe_for(checkpoint.port().recognition_task)
-    flags = recipe.defaults | flags
+    flags = recipe.defaults | dict.fromkeys(recipe.left_open) | flags
     flags |= {"model_name_or_path": name, "dataset_name": data, "output_dir": os.fspath(output_dir)}
     classes = recipe.arguments
     shares = [{each.name: flags.pop(each.name) for each in fields(kind) if each.name in flags} for kind in classes]

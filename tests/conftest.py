@@ -54,3 +54,14 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(autouse=True)
+def tones_are_speech(request, monkeypatch):
+    """The tiny models' language is tones, in which Silero finds no voice. With real recordings it is left in place."""
+
+    def detect(steps, state):
+        return (steps[:, 64:].abs().amax(1) > 0).float(), state
+
+    if "speech" not in request.fixturenames:
+        monkeypatch.setattr("optimum_gaudi.inference.whisper.voice.silero", lambda: detect)

@@ -82,5 +82,5 @@ def test_whispers_batched_tokens_are_stocks_on_each_clip_alone(speech):
         read_all(clips(speech / "librispeech")[0]), sampling_rate=16_000, return_tensors="pt"
     ).input_features
     rows = [row[row != 50257].tolist() for batch in features.split(12) for row in ours.generate(batch)]
-    assert len(rows) == 60 and ours.greedy.steps > 0
+    assert len(rows) == 60 and ours.static_decoder.counts.steps > 0
     assert rows == [stock.generate(clip[None])[0].tolist() for clip in features]

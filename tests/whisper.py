@@ -14,6 +14,9 @@ from transformers import (
 )
 
 from optimum_gaudi import adapt_model
+from optimum_gaudi.execution.decoding import Batch, Slot
+from optimum_gaudi.inference.whisper.listener import Listener
+from optimum_gaudi.models.whisper.decoding.search import Written
 
 SPECIAL = "endoftext startoftranscript en zh de translate transcribe startoflm startofprev nospeech notimestamps"
 IDS = {name: 256 + index for index, name in enumerate(SPECIAL.split())}
@@ -47,6 +50,7 @@ def stock_whisper(seed=2, **overrides):
         no_timestamps_token_id=FIRST_TIMESTAMP - 1,
         max_initial_timestamp_index=10,
         forced_decoder_ids=[[1, None], [2, IDS["transcribe"]]],
+        alignment_heads=[[0, 1], [1, 0]],
     )
     return model.eval()
 
@@ -70,16 +74,39 @@ def whisper_batch(lengths, width=None, seed=0):
     return {"input_features": features(len(lengths), seed), "labels": labels}
 
 
-def write_whisper(folder, untimed=True, **overrides):
-    whisper_pair(untimed, **overrides)[0].save_pretrained(folder)
+def write_whisper(folder, untimed=True, seconds=1, **overrides):
+    sizes = {"max_source_positions": 50 * seconds, "vocab_size": FIRST_TIMESTAMP + 50 * seconds + 1}
+    whisper_pair(untimed, **sizes | overrides)[0].save_pretrained(folder)
     vocabulary = {token: id for id, token in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}
     (folder / "vocab.json").write_text(json.dumps(vocabulary))
     (folder / "merges.txt").write_text("#version: 0.2\n")
     tokenizer = WhisperTokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"), pad_token="<|endoftext|>")
     tokenizer.add_special_tokens({"additional_special_tokens": [f"<|{name}|>" for name in list(IDS)[1:]]})
     tokenizer.save_pretrained(folder)
-    WhisperFeatureExtractor(feature_size=10, chunk_length=1).save_pretrained(folder)
+    WhisperFeatureExtractor(feature_size=10, chunk_length=seconds).save_pretrained(folder)
     return folder
+
+
+def script(monkeypatch, write):
+    """`write(audio, request)` stands in for the decoder. It gives tokens, times as floats, and perhaps figures."""
+    features, heard = Listener.features, {}
+
+    def remembered(listener, audio):
+        made = features(listener, audio)
+        heard[id(made)] = made, audio
+        return made
+
+    def advance(batch):
+        for slot in list(batch._busy.values()):
+            request, reply = slot.request, write(slot.audio, slot.request)
+            tokens, figures = reply if isinstance(reply, tuple) else (reply, {})
+            tokens = [FIRST_TIMESTAMP + round(each * 50) if isinstance(each, float) else each for each in tokens]
+            room = request.limit - len(request.context) - len(request.prompt)
+            batch._resume(slot, Written(tokens[:room], -0.1, 0.0, len(tokens) >= room, 1)._replace(**figures))
+
+    monkeypatch.setattr(Listener, "features", remembered)
+    monkeypatch.setattr(Slot, "hear", lambda slot, made: setattr(slot, "audio", heard[id(made)][1]))
+    monkeypatch.setattr(Batch, "advance", advance)
 
 
 def without_padding(rows):

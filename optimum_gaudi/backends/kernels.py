@@ -37,6 +37,14 @@ class Kernels:
         """Attention over `[B, H, T, D]`; `mask` is additive, or boolean with True for "attend"."""
         return F.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale)
 
+    def prefers_transposed_keys(self, dtype: torch.dtype) -> bool:
+        """Whether keys that a few queries meet again and again are best stored as `[B, H, D, T]`."""
+        return False
+
+    def write_columns(self, cache: Tensor, columns: Tensor, fresh: Tensor) -> Tensor:
+        """`cache` `[B, H, T, D]`, after `fresh` `[B, H, Q, D]` has gone to each row's `columns` `[B, Q]`."""
+        return cache.scatter_(2, columns[:, None, :, None].expand_as(fresh), fresh)
+
     def conv1d(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
         """Unpadded convolution of `[B, C, T]` that keeps a channels-last layout, which `F.conv1d` would copy."""
         return F.conv2d(hidden.unsqueeze(2), weight.unsqueeze(2), bias, stride=(1, stride)).squeeze(2)

@@ -14,7 +14,9 @@ def add_command(commands: Any) -> Parser:
     parser.add_argument(
         "data", nargs="?", metavar="DATA", help=f"{DATA_HELP}; default: the checkout's synthetic demo corpus"
     )
-    parser.flag("model", default="facebook/wav2vec2-base-960h", help="a CTC checkpoint; default: %(default)s")
+    parser.flag("model", default="facebook/wav2vec2-base-960h", help="CTC or Whisper; default: %(default)s")
+    parser.flag("language", help="Whisper: that of the corpus; default: each contender detects it")
+    parser.flag("minutes", type=float, default=10, help="Whisper: of the clips joined into one recording; default: 10")
     parser.flag("only", choices=["transcription", "training"])
     parser.flag("contenders", nargs="+", default=[], metavar="TEXT", help="only those with one of these in their name")
     parser.flag(
@@ -46,7 +48,14 @@ def _run(options: argparse.Namespace) -> None:
         if options.json.exists():
             raise UsageError(f"{options.json} already exists. Choose another file for --json.")
     sizes = BenchmarkOptions(
-        options.model, options.device, options.clips, options.steps, options.batch_size, options.rounds
+        options.model,
+        options.device,
+        options.clips,
+        options.steps,
+        options.batch_size,
+        options.rounds,
+        options.language,
+        options.minutes,
     )
     report = benchmark(options.data or str(demo), read_options(options), sizes, options.only, options.contenders)
     print(json.dumps(report) if options.json == Path("-") else _as_text(report))
@@ -63,7 +72,7 @@ def _as_text(report: dict[str, Any]) -> str:
         f"{machine['device']}; {', '.join(f'{name} {number}' for name, number in report['versions'].items())}",
         f"Matmul peak: {peaks['bf16']:.0f} GFLOP/s in bf16{emulated}, {peaks['fp32']:.0f} in fp32{int8}",
     ]
-    for phase in filter(report.__contains__, ("transcription", "training")):
+    for phase in filter(report.__contains__, ("transcription", "recording", "training")):
         table = report[phase]
         precision = f" in {'bf16' if machine['native_bf16'] else 'fp32'}" if phase == "training" else ""
         size = f"{table['clips']} clips, {table['audio_seconds']:.0f} s of audio"
@@ -74,9 +83,10 @@ def _as_text(report: dict[str, Any]) -> str:
                 f"{min(row['rounds']):.1f}-{max(row['rounds']):.1f}",
                 "" if row["wer"] is None else f"{row['wer']:.1%}",
             )
+            share = "" if row["share_of_matmul_peak"] is None else f"{row['share_of_matmul_peak']:.0%}"
             lines.append(
                 f"{row['name']:<32}{row['audio_seconds_per_second']:>10.2f}{spread:>18}{wer:>8}"
-                f"{row['share_of_matmul_peak']:>9.0%}{row['peak_memory_mb']:>7.0f} MB{row['warm_up_seconds']:>7.0f} s"
+                f"{share:>9}{row['peak_memory_mb']:>7.0f} MB{row['warm_up_seconds']:>7.0f} s"
                 f"  {row['remark']}".rstrip()
             )
     return "\n".join(lines + [f"Without {name}: {why}." for name, why in report["absent"].items()])

@@ -55,8 +55,10 @@ def _command_for_the_model(argv: list[str]) -> str:
     return next(command for command in _TASKS if _TASKS[command] == task)
 
 
-def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> tuple[Any, Any, Any]:
-    """The model, data and training arguments."""
+def parse(
+    argv: list[str], device: str = "auto", command: str = "finetune", chooses: bool = False
+) -> tuple[Any, Any, Any]:
+    """The model, data and training arguments. If it `chooses`, the recipe settles what it leaves open."""
     from transformers import HfArgumentParser
 
     from ..backends import select_backend
@@ -66,7 +68,7 @@ def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> t
 
     recipe = recipe_for(_TASKS[command])
     parser = DataclassParser(recipe.arguments, prog=f"optimum-gaudi {command}", description=SUMMARIES[command])
-    parser.set_defaults(**recipe.defaults)
+    parser.set_defaults(**recipe.defaults, **dict.fromkeys(recipe.left_open if chooses else ()))
     if {"--help_all", "--help-all"} & set(argv):
         argv = ["--help"]
         add_bridge_flags(parser)  # Only to list them: they have been applied.
@@ -94,7 +96,7 @@ def parse(argv: list[str], device: str = "auto", command: str = "finetune") -> t
 
 def _run(options: argparse.Namespace) -> None:
     command = _command_for_the_model(options.rest) if options.command == "finetune" else options.command
-    model_args, data_args, args = parse(options.rest, options.device, command)
+    model_args, data_args, args = parse(options.rest, options.device, command, options.command == "finetune")
     with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its log.
         metrics = recipe_for(_TASKS[command])(model_args, data_args, args).run()
     if metrics and args.should_save:

@@ -48,6 +48,8 @@ _OWN = {
     "finetune-seq2seq": f"""{_MODEL}{_TEXT}
   --language L                    default: the checkpoint's, else detected
   --task transcribe|translate
+  --do_lower_case True|False      default: under finetune, only for a corpus in capitals
+  --timestamp_share X             of the clips, whose labels have timestamps; default: under finetune, 0.5
   --freeze_encoder                train only the decoder
   --generation_max_length N       in evaluation""",
     "train-classifier": f"""{_MODEL}

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,8 @@ from .parser import Parser
 
 # The flags that change a transcript, apart from rounding.
 _SETTINGS = ("channel", "window_seconds", "language", "task", "timestamps")
+# Each is None unless it is given, as in a job from before it existed.
+_LATER_SETTINGS = ("no_vad", "temperature", "beam_size", "prompt", "hotwords", "word_timestamps")
 
 
 def add_transcribe(commands: Any) -> Parser:
@@ -75,6 +78,34 @@ def _add_model_flags(parser: Parser, more: str) -> None:
         help="the adapter of an MMS checkpoint, or for Whisper the language; default: each row's, else detected",
     )
     parser.flag("task", choices=["transcribe", "translate"], help="Whisper: translate writes English")
+    parser.flag("no_vad", action="store_true", default=None, help="Whisper: hear everything, also what is not speech")
+    parser.flag(
+        "temperature",
+        nargs="+",
+        type=_numbers,
+        action=_Joined,
+        metavar="T",
+        help="Whisper: those to try in turn for a window that fails; default: 0 0.2 0.4 0.6 0.8 1",
+    )
+    parser.flag("beam_size", type=int, metavar="N", help="Whisper: search with so many beams; default: 1, or greedy")
+    parser.flag("prompt", metavar="TEXT", help="Whisper: text whose style and spellings every window is to follow")
+    parser.flag("hotwords", nargs="+", action="extend", metavar="WORD", help="Whisper: names and terms to expect")
+    parser.flag("word_timestamps", action="store_true", default=None, help="Whisper: time each word, as CTC models do")
+
+
+class _Joined(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        setattr(namespace, self.dest, [number for numbers in values for number in numbers])
+
+
+def _numbers(text: str) -> list[float]:
+    """One, or a list such as 0,0.2. Two whole numbers around a comma may as well be one decimal."""
+    if re.fullmatch(r"\d+,\d+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is ambiguous. Write a decimal with a point, and a list with spaces")
+    try:
+        return [float(part) for part in text.strip("[]()").replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number. Name the inputs before this flag") from None
 
 
 def _path(text: str) -> Path:
@@ -83,8 +114,21 @@ def _path(text: str) -> Path:
 
 def _model(name: str, options: argparse.Namespace) -> Any:
     from ..inference.jobs.commands import Model
+    from ..inference.options import DecodingOptions
     from ..inference.transcriber import Transcriber
 
+    decoding = DecodingOptions(
+        options.window_seconds,
+        options.language,
+        options.task,
+        timestamps=getattr(options, "timestamps", False),
+        vad=not options.no_vad,
+        temperature=options.temperature,
+        beam_size=1 if options.beam_size is None else options.beam_size,
+        prompt=options.prompt,
+        hotwords=options.hotwords,
+        word_timestamps=bool(options.word_timestamps),
+    )
     load = partial(
         Transcriber.from_pretrained,
         name,
@@ -94,10 +138,7 @@ def _model(name: str, options: argparse.Namespace) -> Any:
         batch_size=options.batch_size,
         graphs=not options.no_graphs,
         cuda_graphs=options.cuda_graphs,
-        window_seconds=options.window_seconds,
-        language=options.language,
-        task=options.task,
-        timestamps=getattr(options, "timestamps", False),
+        **vars(decoding),
     )
     return Model(name, load)
 
@@ -111,18 +152,23 @@ def _precision(name: str, options: argparse.Namespace) -> Any:
 
 
 def _transcribe(options: argparse.Namespace) -> int:
+    from ..checkpoints import Checkpoint
     from ..inference.jobs.commands import transcribe
 
     options.timestamps |= (options.format or getattr(options.output, "suffix", "")[1:].lower()) in ("srt", "vtt")
     if len(set(options.model)) > 1:
         logger.warning("transcribe takes one --model, so only the last is used: %s.", options.model[-1])
+    model = _model(options.model[-1], options)
+    settings = {name: getattr(options, name) for name in (*_SETTINGS, *_LATER_SETTINGS)}
+    settings["precision"] = _precision(model.name, options).identity()
+    if Checkpoint(model.name).port().recognition_task == "seq2seq":
+        settings["vad_and_fallback"] = True
     failures = transcribe(
         options.inputs,
-        _model(options.model[-1], options),
+        model,
         sys.stdout,
         read_options(options),
-        {name: getattr(options, name) for name in _SETTINGS}
-        | {"precision": _precision(options.model[-1], options).identity()},
+        settings,
         split=options.split,
         by_channel=options.channel == EACH,
         format=options.format,

@@ -1,26 +1,170 @@
-"""The loop around a decoder's step."""
+"""The loop around a decoder's step. Each slot of its batch runs a task, and takes the next when that one ends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backends import backend_of
+from ..errors import UsageError
+from ..models.whisper.decoding.search import Request, Written
+from ..models.whisper.prompts import DETECT
 from .plan import ExecutionPlan
 from .runner import Runner
 
 STEPS_PER_READ = 8
+# Whole vectors, so that the order of a row's sums does not depend on how long its neighbours are.
+_POSITIONS_AT_A_TIME = 32
+
+Writing = Generator[Request, Written, None]
+Task = Callable[["Slot"], Writing]
+"""It has its slot hear a window, then yields each request and is sent what was written."""
 
 
-class GreedyDecoder:
-    """Drives the `decoding_state` of the runner's model."""
+@dataclass
+class Counts:
+    steps: int = 0
+    reads: int = 0
+    slot_steps: int = 0
+    busy_slot_steps: int = 0
+
+
+class Slot:
+    """What a task can have done at once, between two steps."""
+
+    writing: Writing
+    request: Request
+    position: int
+    """The furthest that it can have got."""
+
+    def __init__(self, batch: "Batch", index: int) -> None:
+        self._batch, self.index = batch, index
+
+    def hear(self, features: Tensor) -> None:
+        """`[1, bins, frames]`."""
+        self._batch.run("encode", self.index, features.to(self._batch.state.model.dtype))
+
+    def with_language(self, prompt: Sequence[int]) -> list[int]:
+        """`prompt`, with what the window sounds like in the place of DETECT."""
+        if DETECT not in prompt:
+            return list(prompt)
+        (language,) = self._batch.read(self._batch.run("detect", self.index, torch.tensor([prompt[:1]]))).tolist()
+        return [language if token == DETECT else token for token in prompt]
+
+    def align(self, prompt: Sequence[int], text: Sequence[int], frames: int) -> tuple[Tensor, Tensor]:
+        """The probability of each token of `text`; and for those and the end, the affinity to the first `frames`."""
+        batch, tokens = self._batch, [*prompt, *text]
+        sizes = torch.tensor([len(tokens), frames], dtype=torch.int32)
+        rows = batch.read(batch.run("align", self.index, batch.padded(tokens, batch.state.length), sizes))
+        return rows[len(prompt) - 1 : len(tokens) - 1, 0], rows[len(prompt) - 1 : len(tokens), 1 : 1 + frames]
+
+
+class Batch:
+    """Good while the runner is held exclusively. It shares its buffers and graphs with the next of the same size."""
+
+    def __init__(self, runner: Runner, slots: int, beams: int, counts: Counts, no_speech: int | None = None) -> None:
+        """`no_speech` is the token whose probability is reported."""
+        self._backend, self._is_static, self.counts = runner.backend, runner.plan.is_static, counts
+        kind = runner.backend.device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        model = runner.prepare(autocast)
+        make, settings = model.decoding_state, (slots, beams, autocast, no_speech, self._is_static)
+        self.state, *graphs = runner.stateful(
+            (*settings, make.constants_of(model)), lambda: make(model, *settings), *make.GRAPHS
+        )
+        self.state.model, self._graphs = model, dict(zip(make.GRAPHS, graphs, strict=True))
+        self.state.rules.load(model.generation_config)
+        self._size, self._busy = slots, dict[int, Slot]()
+        self._steps_per_read = 1 if kind == "cpu" and not self._is_static else STEPS_PER_READ
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._busy) < self._size
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._busy)
+
+    def start(self, task: Task) -> None:
+        """In a free slot, and as far as its first request."""
+        slot = Slot(self, min(set(range(self._size)) - self._busy.keys()))
+        slot.writing, self._busy[slot.index] = task(slot), slot
+        self._resume(slot, None)
+
+    def advance(self) -> None:
+        """Take some steps, and let each task whose text has ended go on."""
+        if not self._is_static:
+            self._narrow()
+        for _ in range(self._steps_per_read):
+            report = self.run("step", None)
+        self.counts.steps += self._steps_per_read
+        self.counts.slot_steps += self._steps_per_read * self.state.slots
+        report = self.read(report)
+        done = report[:, 0].tolist()
+        for slot in list(self._busy.values()):
+            slot.position += self._steps_per_read
+            if done[slot.index]:
+                written = Written.of(report[slot.index], slot.request, self.state.end)
+                self.counts.busy_slot_steps += written.steps
+                self._resume(slot, written)
+            elif slot.position >= slot.request.limit:
+                raise UsageError("The decoder's replayed step does not advance. Add --no_graphs, and run the doctor.")
+
+    def complete(self, tasks: Sequence[Task]) -> None:
+        waiting = list(reversed(tasks))
+        while waiting or self._busy:
+            self.start(waiting.pop()) if waiting and self.has_room else self.advance()
+
+    @torch.no_grad()
+    def run(self, graph: str, slot: int | None, *inputs: Tensor) -> Tensor:
+        inputs = inputs if slot is None else (torch.tensor([slot]), *inputs)
+        # Copies, as a later replay overwrites the tensors that were captured.
+        device, layout = self.state.model.device, torch.contiguous_format
+        output = self._graphs[graph](*(each.to(device, copy=True, memory_format=layout) for each in inputs))
+        self._backend.mark_step()
+        return output
+
+    def read(self, tensor: Tensor) -> Tensor:
+        self.counts.reads += 1
+        return tensor.cpu()
+
+    def padded(self, tokens: Sequence[int], length: int) -> Tensor:
+        return torch.tensor([[*tokens, *[0] * (length - len(tokens)) * self._is_static]])
+
+    def _resume(self, slot: Slot, written: Any) -> None:
+        try:
+            request = slot.writing.send(written)
+        except StopIteration:
+            del self._busy[slot.index]
+            return
+        slot.request, slot.position = request, len(request.context)
+        if request.context:
+            self.run("prefill", slot.index, self.padded(request.context, self.state.length // 2))
+        self.run("restart", slot.index, *request.as_tensors(self.state.length))
+
+    def _narrow(self) -> None:
+        """Where a new shape is free, a step covers only the slots and the positions that are in use."""
+        state, busy = self.state, self._busy
+        for free in sorted(set(range(len(busy))) - busy.keys()):
+            busy[free] = slot = busy.pop(max(busy))
+            state.move(slot.index, free)
+            slot.index = free
+        reach = max(slot.position for slot in busy.values()) + self._steps_per_read
+        state.positions = min(-(-reach // _POSITIONS_AT_A_TIME) * _POSITIONS_AT_A_TIME, state.length)
+        state.slots, state.samples = len(busy), any(slot.request.temperature for slot in busy.values())
+
+
+class StaticDecoder:
+    """Decodes one window in each row, for `generate`."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.steps, self.reads = runner, 0, 0
+        self.runner, self.counts = runner, Counts()
 
     @classmethod
-    def default_for(cls, model: Any) -> "GreedyDecoder":
+    def default_for(cls, model: Any) -> "StaticDecoder":
         return cls(Runner(model, ExecutionPlan.best_for(backend_of(next(model.parameters())), training=False)))
 
     def serves(self, model: Any) -> bool:
@@ -29,37 +173,18 @@ class GreedyDecoder:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the model makes its own.
 
-    @torch.no_grad()
     def __call__(
-        self, features: Tensor, prompts: Sequence[Sequence[int]], limit: int, timestamps: bool, filler: Sequence[bool]
-    ) -> tuple[list[list[int]], list[list[int]]]:
-        """Each row's prompt with its language filled in, and its tokens before the end: `limit` in all, at most."""
-        with self.runner.exclusive():
-            return self._decode(features, prompts, limit, timestamps, filler)
+        self, features: Tensor, prompts: Sequence[Sequence[int] | None], limit: int, beams: int = 1
+    ) -> list[list[int]]:
+        """Each row's tokens between its prompt and the end: `limit` with the prompt. A row without one is filler."""
+        texts: list[list[int]] = [[] for _ in prompts]
+        rows, limit = features.split(1), min(limit, self.runner.model.config.max_target_positions)
 
-    def _decode(
-        self, features: Tensor, prompts: Sequence[Sequence[int]], limit: int, timestamps: bool, filler: Sequence[bool]
-    ) -> tuple[list[list[int]], list[list[int]]]:
-        runner, rows, kind = self.runner, len(features), self.runner.backend.device.type
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        model = runner.prepare(autocast)
-        state, encode, step = runner.stateful(
-            (rows, autocast), lambda: model.decoding_state(model, rows, autocast), "encode", "step"
-        )
-        state.model, limit = model, min(limit, len(state.columns))
-        state.start(prompts, timestamps, filler)
-        # A copy, as a later replay overwrites the tensor that was captured.
-        encode(features.to(model.device, model.dtype, copy=True, memory_format=torch.contiguous_format))
-        for length in range(1, limit):
-            if not runner.plan.is_static:
-                state.memory.width = length
-            all_ended = step()
-            runner.backend.mark_step()
-            self.steps += 1
-            if length % STEPS_PER_READ == 0:
-                self.reads += 1
-                if all_ended.item():
-                    break
-        self.reads += 1
-        given, texts = state.read(len(prompts[0]), limit)
-        return given, [[] if skipped else text for text, skipped in zip(texts, filler, strict=True)]
+        def write(row: int, prompt: Sequence[int], slot: Slot) -> Writing:
+            slot.hear(rows[row])
+            texts[row] = (yield Request(slot.with_language(prompt), limit)).tokens
+
+        tasks = [partial(write, row, prompt) for row, prompt in enumerate(prompts) if prompt and len(prompt) < limit]
+        with self.runner.exclusive():
+            Batch(self.runner, len(prompts), beams, self.counts).complete(tasks)
+        return texts

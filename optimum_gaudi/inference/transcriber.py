@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -23,8 +23,9 @@ from ..execution.plan import ExecutionPlan
 from ..execution.runner import Runner
 from ..models.port import static_head
 from .ctc.engine import CTCEngine
-from .engine import DecodingOptions, Engine
+from .engine import Engine
 from .measuring import Calibration
+from .options import DecodingOptions
 from .precision import Precision
 from .transcript import Transcript
 from .whisper.engine import WhisperEngine
@@ -53,6 +54,12 @@ class Transcriber:
         timestamps: bool = False,
         dtype: str | torch.dtype | None = None,
         fp8_target: str | None = None,
+        vad: bool = True,
+        temperature: float | Sequence[float] | None = None,
+        beam_size: int = 1,
+        prompt: str | None = None,
+        hotwords: str | Sequence[str] | None = None,
+        word_timestamps: bool = False,
     ) -> None:
         """Use `model` on the device and in the dtype that it has, which must suit `dtype`. It is adapted in place.
 
@@ -60,6 +67,9 @@ class Transcriber:
         """
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"The batch size must be at least 1, not {batch_size}.")
+        options = DecodingOptions(
+            window_seconds, language, task, timestamps, vad, temperature, beam_size, prompt, hotwords, word_timestamps
+        )
         ensure_adapted(model)
         self.model, self.feature_extractor, self.tokenizer = model, feature_extractor, tokenizer
         if (head := static_head(model)) is None or head.task not in _ENGINES:
@@ -71,7 +81,6 @@ class Transcriber:
             precision = Precision.choose(plan.backend, dtype, fp8_target, home)
         runner = Runner(head, replace(plan, layers=precision.layers_for(head)))
         frontend = head.port.frontend(head.config, feature_extractor)
-        options = DecodingOptions(window_seconds, language, task, timestamps)
         self._engine: Engine = _ENGINES[head.task](runner, frontend, tokenizer, batch_size, options)
         if precision.config.measures and precision.config.file:
             self._engine.measure = Calibration(self._engine, precision.config.file)
@@ -94,6 +103,12 @@ class Transcriber:
         token: str | None = None,
         revision: str | None = None,
         fp8_target: str | None = None,
+        vad: bool = True,
+        temperature: float | Sequence[float] | None = None,
+        beam_size: int = 1,
+        prompt: str | None = None,
+        hotwords: str | Sequence[str] | None = None,
+        word_timestamps: bool = False,
     ) -> "Transcriber":
         """Load a checkpoint folder or Hub name.
 
@@ -103,7 +118,9 @@ class Transcriber:
         `graphs=False` a card neither captures graphs nor compiles; with `cuda_graphs` a GPU captures them.
         Clips longer than `window_seconds` are heard in windows of that length; by default those over 40 s are, in
         windows of 8 s. `language` picks an MMS adapter, or spares Whisper its detection. `task` and segment
-        `timestamps` are Whisper's.
+        `timestamps` are Whisper's, and so are these: `vad` leaves out what is not speech. `temperature` lists those to
+        try in turn for a window that fails, and one value means no fallback. `prompt` and `hotwords` precede every
+        window. `word_timestamps` fills in `words`.
         """
         kind = str(device).partition(":")[0]
         backend = select_backend(kind)
@@ -130,6 +147,12 @@ class Transcriber:
             language=language,
             task=task,
             timestamps=timestamps,
+            vad=vad,
+            temperature=temperature,
+            beam_size=beam_size,
+            prompt=prompt,
+            hotwords=hotwords,
+            word_timestamps=word_timestamps,
             dtype=cast(str, precision),  # Chosen already, and with this revision's measurements.
         )
 

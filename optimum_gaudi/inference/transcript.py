@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import regex
 
@@ -21,10 +21,27 @@ class Word(NamedTuple):
     """The mean of the model's probabilities for its tokens."""
 
 
-class Segment(NamedTuple):
+class _Span(NamedTuple):
     text: str
     start: float
     end: float
+
+
+class Segment(_Span):
+    """It unpacks as text, start and end. The figures, which are those of its window, are attributes only."""
+
+    avg_logprob: float | None = None
+    compression_ratio: float | None = None
+    no_speech_prob: float | None = None
+    temperature: float | None = None
+
+    def with_figures(self, **figures: float) -> "Segment":
+        segment = Segment(*self)
+        vars(segment).update(vars(self), **figures)
+        return segment
+
+    def as_row(self) -> dict[str, Any]:
+        return self._asdict() | vars(self)
 
 
 @dataclass(frozen=True)
@@ -33,10 +50,12 @@ class Transcript:
     duration: float
     """Seconds of audio that were decoded."""
     words: tuple[Word, ...] = ()
-    """From a CTC model."""
+    """From a CTC model, and from Whisper on request."""
     segments: tuple[Segment, ...] | None = None
     """From Whisper, as is the language's code."""
     language: str | None = None
+    skipped: float = 0.0
+    """Seconds that were taken for no speech."""
 
 
 def join_segments(texts: Iterable[str]) -> str:

@@ -45,6 +45,8 @@ class Recipe(Task):
     """The dataclasses of its flags: model, data and training."""
     defaults: Mapping[str, Any]
     """Of the training flags."""
+    left_open: Sequence[str] = ()
+    """Flags that `finetune` sets to None, so that `build` chooses. The recipe's own command keeps their defaults."""
     pipeline: str | None = None
     """transformers' name for the one that runs the result."""
     screens_evaluation = False

@@ -10,7 +10,7 @@ from numpy.random import SeedSequence
 from transformers import TrainerCallback
 
 from ..backends import Backend
-from ..execution.decoding import GreedyDecoder
+from ..execution.decoding import StaticDecoder
 from ..execution.plan import DEFAULT_MAX_GRAPHS, ExecutionPlan
 from ..execution.runner import Runner
 from ..log import logger
@@ -57,7 +57,7 @@ class Device(TrainerCallback):
         """Inside, generation follows the run's precision and plan."""
         with ExitStack() as stack:
             if (runner := self.runner) and runner.model.task == "seq2seq":
-                stack.enter_context(temporarily(runner.model, "greedy", GreedyDecoder(runner)))
+                stack.enter_context(temporarily(runner.model, "static_decoder", StaticDecoder(runner)))
             with torch.autocast(self.backend.device.type, torch.bfloat16, enabled=bool(self._trainer.args.bf16)):
                 yield
 

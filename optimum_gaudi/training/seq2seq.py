@@ -15,7 +15,7 @@ class GaudiSeq2SeqTrainingArguments(GaudiTrainingArguments, Seq2SeqTrainingArgum
 
 
 class GaudiSeq2SeqTrainer(GaudiTrainer, Seq2SeqTrainer):
-    """GaudiTrainer with `predict_with_generate`. Whisper's greedy decoding replays one graph per token."""
+    """GaudiTrainer with `predict_with_generate`. Whisper's decoding replays one graph per token."""
 
     arguments_class = GaudiSeq2SeqTrainingArguments
 

@@ -15,7 +15,7 @@ from optimum_gaudi import Transcriber
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.text.vocabulary import LabelEncoder
 from optimum_gaudi.data.utterance import Utterance
-from optimum_gaudi.execution.decoding import GreedyDecoder
+from optimum_gaudi.execution.decoding import Slot
 from optimum_gaudi.inference.ctc import decoding
 from optimum_gaudi.inference.ctc.windows import Frames
 from optimum_gaudi.inference.jobs.formats import cues, render
@@ -23,7 +23,7 @@ from optimum_gaudi.inference.transcript import Segment, Transcript
 from optimum_gaudi.recipes.recipe import Recipe
 
 from ..helpers import TOKENS, finetune, finetune_command, tones, write_checkpoint
-from ..whisper import END, FIRST_TIMESTAMP, IDS, write_whisper
+from ..whisper import END, FIRST_TIMESTAMP, IDS, script, write_whisper
 
 SPECIAL = TOKENS[:5]
 TURKISH = "I\u015f\u0131k \u0130stanbul", "\u0131\u015f\u0131k istanbul"
@@ -117,13 +117,8 @@ def test_a_long_unspaced_segment_loses_and_gains_nothing():
 @pytest.fixture
 def prompted(monkeypatch):
     """The language token of each row that is decoded."""
-    found, decode = [], GreedyDecoder.__call__
-
-    def spy(self, features, prompts, limit, timestamps, filler):
-        found.extend(prompt[1] for prompt, is_filler in zip(prompts, filler, strict=True) if not is_filler)
-        return decode(self, features, prompts, limit, timestamps, filler)
-
-    monkeypatch.setattr(GreedyDecoder, "__call__", spy)
+    found, settle = [], Slot.with_language
+    monkeypatch.setattr(Slot, "with_language", lambda slot, prompt: found.append(prompt[1]) or settle(slot, prompt))
     return found
 
 
@@ -164,27 +159,25 @@ def test_whispers_ids_come_from_its_tokenizer(whisper, tmp_path, labels, prompte
     assert GenerationConfig.from_pretrained(tmp_path / "out").lang_to_id == settings["lang_to_id"]
 
 
+@pytest.mark.parametrize("vad", [False, True])
 @pytest.mark.parametrize("writes_timestamps", [False, True])
-def test_text_beyond_the_decoders_positions_is_decoded(tmp_path, monkeypatch, writes_timestamps):
+def test_text_beyond_the_decoders_positions_is_decoded(tmp_path, monkeypatch, writes_timestamps, vad):
     """The decoder is an oracle that hears a letter in each tenth of a second, and has room for 36 tokens."""
-    model = write_whisper(tmp_path, max_source_positions=500)
-    settings = json.loads((model / "preprocessor_config.json").read_text())
-    (model / "preprocessor_config.json").write_text(json.dumps(settings | {"chunk_length": 10}))
-    transcriber = Transcriber.from_pretrained(model, language="de")
-    text, engine = (string.ascii_lowercase * 4)[:90], transcriber._engine
+    model = write_whisper(tmp_path, seconds=10)
+    transcriber = Transcriber.from_pretrained(model, language="de", vad=vad)
+    text = (string.ascii_lowercase * 4)[:90]
     audio = np.repeat([(ord(letter) - 96) / 100 for letter in text], 1600)
-    engine.frontend.__dict__["collate"] = lambda rows, samples: {"rows": rows}
 
-    def decode(batch, lengths, prompts, timestamps):
-        row, tokens = batch["rows"][0], []
+    def write(row, request):
+        tokens, timestamps = [], request.timestamps
         heard = [(at, round(row[at + 800] * 100)) for at in range(0, len(row) - 800, 1600)]
         for count, (at, letter) in enumerate(heard):
             if timestamps and writes_timestamps and count and count % 10 == 0:
                 tokens += [FIRST_TIMESTAMP + at // 320] * 2
             tokens += transcriber.tokenizer.encode(chr(96 + letter), add_special_tokens=False)
-        return prompts, [([FIRST_TIMESTAMP] * timestamps + tokens)[: 40 - len(prompts[0])]]
+        return [FIRST_TIMESTAMP] * timestamps + tokens
 
-    monkeypatch.setattr(engine, "_decode", decode)
+    script(monkeypatch, write)
     transcript = transcriber.transcribe(audio)
     assert transcript.text.replace(" ", "") == text
     assert all(first.end <= second.start for first, second in pairwise(transcript.segments))

@@ -15,11 +15,11 @@ from transformers import AutoProcessor, Seq2SeqTrainer, Seq2SeqTrainingArguments
 from optimum_gaudi import GaudiSeq2SeqTrainer, GaudiSeq2SeqTrainingArguments, Transcriber
 from optimum_gaudi.cli import main
 from optimum_gaudi.cli.finetune import parse
-from optimum_gaudi.models.whisper.greedy import GreedyState
+from optimum_gaudi.models.whisper.decoding.state import DecodingState
 
 from ..helpers import ROOT, assert_close, finetune, finetune_command, read_all, tones, weights, write_corpus
 from ..training.test_trainer import SGD
-from ..whisper import FIRST_TIMESTAMP, whisper_batch, whisper_pair, write_whisper
+from ..whisper import script, whisper_batch, whisper_pair, write_whisper
 
 UPSTREAM = """--dataset_name regisss/common_voice_11_0_hi --language hindi --task transcribe
 --eval_split_name test --bf16
@@ -62,6 +62,7 @@ def test_transcripts_are_stocks(whisper, short_corpus, capsys):
         "--dtype=float32",
         "--format=jsonl",
         "--device=cpu",
+        "--temperature=0",
     ]
     assert main([*command, "--batch_size=3"]) == 0
     rows = [json.loads(line) for line in capsys.readouterr().out.split("\n")[:-1]]
@@ -72,14 +73,10 @@ def test_transcripts_are_stocks(whisper, short_corpus, capsys):
 
 
 def test_long_audio_goes_on_from_the_last_whole_segment(whisper, monkeypatch):
-    transcriber = Transcriber.from_pretrained(whisper, device="cpu", dtype="float32", language="de")
+    transcriber = Transcriber.from_pretrained(whisper, device="cpu", dtype="float32", language="de", vad=False)
     a, b, c = (transcriber.tokenizer.encode(f" {letter}", add_special_tokens=False) for letter in "abc")
-    script = iter([[0.1, *a, 0.6, 0.7, *b], [0.1, *b, 0.5], [0.0, *c]])
-
-    def decode(batch, lengths, prompts, timestamps):
-        return prompts, [[FIRST_TIMESTAMP + round(t * 50) if isinstance(t, float) else t for t in next(script)]]
-
-    monkeypatch.setattr(transcriber._engine, "_decode", decode)
+    replies = iter([[0.1, *a, 0.6, 0.7, *b], [0.1, *b, 0.5], [0.0, *c]])
+    script(monkeypatch, lambda audio, request: next(replies))
     transcript = transcriber.transcribe(np.zeros(32_000))
     assert transcript.segments == (("a", 0.1, 0.6), ("b", 0.7, 1.1), ("c", 1.6, 2.0))
     assert (transcript.text, transcript.duration, transcript.language) == ("a b c", 2.0, "de")
@@ -103,7 +100,7 @@ def test_finetune_selects_the_recipe_learns_and_stock_agrees(short_corpus, tmp_p
     results = finetune(model, short_corpus, tmp_path / "out", language="german", **flags)
     said = [line.split(",")[1] for line in (short_corpus / "metadata.csv").read_text().splitlines()[-4:]]
     assert stock_texts(tmp_path / "out", read_all(sorted(short_corpus.glob("*.wav"))[-4:])) == said
-    assert results["eval_wer"] == 0 and "4 x 1.0 s with 6, 9 tokens" in caplog.text
+    assert results["eval_wer"] == 0 and "4 x 1.0 s with 6, 10 tokens" in caplog.text
     assert json.loads((tmp_path / "out/generation_config.json").read_text())["language"] == "german"
 
 
@@ -146,8 +143,8 @@ def collate(rows):
 
 
 def test_accumulating_unequal_batches_gives_stocks_update_on_one_batch_and_its_predictions(tmp_path, monkeypatch):
-    step, steps = GreedyState.step, []
-    monkeypatch.setattr(GreedyState, "step", lambda state: steps.append(1) or step(state))
+    step, steps = DecodingState.step, []
+    monkeypatch.setattr(DecodingState, "step", lambda state: steps.append(1) or step(state))
     dataset, (stock, ours), results = seq2seq_examples([9, 2, 5, 30, 1]), whisper_pair(), []
     options = SGD | {"max_steps": 1, "predict_with_generate": True, "generation_max_length": 12}
     parts = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}

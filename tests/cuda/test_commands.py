@@ -34,7 +34,8 @@ def test_transcripts_equal_stocks(checkpoint, corpus, tmp_path, cuda_graphs, rep
     clips = [clip[:16_000] for clip in read_all(sorted(corpus.glob("*.wav")))]  # The tiny Whisper's window.
     for model, oracle in ((checkpoint, stock_transcripts), (write_whisper(tmp_path), stock_texts)):
         replays.clear()
-        transcribe = Transcriber.from_pretrained(model, dtype="float32", cuda_graphs=cuda_graphs)
+        options = {"temperature": 0} if oracle is stock_texts else {}
+        transcribe = Transcriber.from_pretrained(model, dtype="float32", cuda_graphs=cuda_graphs, **options)
         with torch.inference_mode():
             assert transcribe(clips[:9]) == oracle(model, clips[:9])
         assert transcribe(clips[9:]) == oracle(model, clips[9:])

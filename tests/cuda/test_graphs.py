@@ -6,7 +6,7 @@ import torch
 from optimum_gaudi.backends import select_backend
 from optimum_gaudi.backends.cuda import long_conv
 from optimum_gaudi.errors import UsageError
-from optimum_gaudi.execution.decoding import GreedyDecoder
+from optimum_gaudi.execution.decoding import StaticDecoder
 from optimum_gaudi.execution.plan import ExecutionPlan
 from optimum_gaudi.execution.runner import Runner
 
@@ -103,8 +103,8 @@ def test_whisper_trains_and_decodes_as_stock_does(replays):
         stock(**batch).loss.backward()
     assert_close(gradients(ours), gradients(stock), 1e-3)
     for with_graphs in (False, True):
-        ours.greedy = GreedyDecoder(runner) if with_graphs else None
+        ours.static_decoder = StaticDecoder(runner) if with_graphs else None
         replays.clear()
         for audio in (features(3, seed) for seed in range(3)):
             assert torch.equal(ours.eval().generate(audio.cuda()).cpu(), stock.eval().generate(audio))
-        assert len(set(replays)) == (2 if with_graphs else 0)
+        assert len(set(replays)) == (4 if with_graphs else 0)

@@ -22,10 +22,10 @@ def test_replays_give_stocks_loss_and_gradients():
     assert_close(gradients(ours), gradients(stock), 1e-3)
 
 
-def test_replayed_greedy_decoding_gives_stocks_tokens():
+def test_replayed_decoding_gives_stocks_tokens():
     stock, ours = whisper_pair()
     ours.to("hpu")
-    for seed, options in enumerate([{}, {"language": "de"}]):
+    for seed, options in enumerate([{}, {"language": "de"}, {"num_beams": 2, "max_new_tokens": 9}]):
         audio = features(3, seed)
         assert torch.equal(ours.generate(audio.to("hpu"), **options).cpu(), stock.generate(audio, **options))
 

@@ -27,7 +27,8 @@ def transcriber(checkpoint):
 
 @pytest.mark.parametrize("kind", ["whisper", "generate", "ctc"])
 def test_each_thread_gets_its_own_text(transcriber, tmp_path, kind):
-    call = transcriber if kind == "ctc" else Transcriber.from_pretrained(write_whisper(tmp_path), dtype="float32")
+    options = {"dtype": "float32", "temperature": 0.5}
+    call = transcriber if kind == "ctc" else Transcriber.from_pretrained(write_whisper(tmp_path), **options)
     clips = [tones(letter * 9) * gain for letter in " abcd" for gain in (1, 0.01)] + [AUDIO, AUDIO[::-1]]
     if kind == "generate":
         clips = [

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -121,14 +122,15 @@ def test_whisper_stays_close_to_stock():
 
 @pytest.mark.parametrize("kind", ["wav2vec2", "whisper"])
 def test_a_text_does_not_depend_on_its_batch_and_auto_is_not_int8(checkpoint, tmp_path, kind):
-    model = checkpoint if kind == "wav2vec2" else write_whisper(tmp_path)
+    model = checkpoint if kind == "wav2vec2" else write_whisper(tmp_path, max_target_positions=20)
     clips = [tones("abcd dcb"[: 2 + n % 7] * (1 + 3 * n * (kind == "wav2vec2"))) * 0.7**n for n in range(8)]
-    alone, batched = (Transcriber.from_pretrained(model, device="cpu", dtype="int8", batch_size=n) for n in (1, 8))
+    load = partial(Transcriber.from_pretrained, model, device="cpu", temperature=0.5 if kind == "whisper" else None)
+    alone, batched = (load(dtype="int8", batch_size=n) for n in (1, 8))
     with torch.inference_mode():
         texts = batched(clips)
     assert texts == alone(clips) == batched(clips)
     assert "onednn::qlinear_pointwise" in operators_of(lambda: alone(clips[0]))
-    assert "onednn::qlinear_pointwise" not in operators_of(lambda: Transcriber.from_pretrained(model)(clips[0]))
+    assert "onednn::qlinear_pointwise" not in operators_of(lambda: load()(clips[0]))
 
 
 def test_the_callers_model_stays_whole_and_its_copy_follows_it(checkpoint):

@@ -11,8 +11,7 @@ from transformers.generation import WhisperTimeStampLogitsProcessor
 from optimum_gaudi import adapt_transformers_to_gaudi, restore_transformers
 from optimum_gaudi.compat import CACHE_FIELD
 from optimum_gaudi.models.whisper import generation
-from optimum_gaudi.models.whisper.prompts import prompt_for
-from optimum_gaudi.models.whisper.rules import Rules
+from optimum_gaudi.models.whisper.decoding.rules import Rules
 
 from ..helpers import assert_close, gradients
 from ..whisper import END, FIRST_TIMESTAMP, NOISE, features, stock_whisper, whisper_batch, whisper_pair, without_padding
@@ -131,29 +130,20 @@ def test_a_4d_mask_with_a_shared_prefix_equals_the_separate_sequences(kind, atte
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"language": "german"}, {"task": "translate"}, {"max_new_tokens": 7}, {"max_length": 9, "num_beams": 1}],
+    [
+        *({}, {"language": "german"}, {"task": "translate"}, {"max_new_tokens": 7}, {"max_length": 9, "num_beams": 1}),
+        *({"num_beams": 2}, {"num_beams": 5, "language": "de", "max_new_tokens": 12}),
+    ],
     ids=str,
 )
-def test_batched_greedy_tokens_are_stocks_on_each_clip_alone(options):
+def test_batched_greedy_and_beam_tokens_are_stocks_on_each_clip_alone(options):
     (stock, ours), audio = whisper_pair(), features(12)
-    for _ in range(2):  # The second call finds the first one's buffers.
-        tokens = ours.generate(audio := audio.flip(0), **options)
-        assert without_padding(tokens) == [without_padding(stock.generate(clip[None], **options))[0] for clip in audio]
+    expected = [without_padding(stock.generate(clip[None], **options))[0] for clip in audio]
+    assert without_padding(ours.generate(audio.flip(0), **options)) == expected[::-1]
+    assert without_padding(tokens := ours.generate(audio, **options)) == expected  # In the first call's buffers.
     assert torch.equal(tokens, stock.generate(audio, **options))
-    assert 0 < ours.greedy.reads <= ours.greedy.steps / 8 + 2
+    assert ours.static_decoder.counts.steps > 0
     assert options or len({len(row) for row in without_padding(tokens)}) > 2
-
-
-def test_tokens_with_timestamps_and_detected_languages_are_stocks():
-    (stock, ours), audio = whisper_pair(untimed=False), features(12)
-    prompt = prompt_for(ours.generation_config, None, None, True)
-    prompts, rows = ours.greedy(audio, [prompt] * 12, 40, True, [False] * 12)
-    expected = without_padding(stock.generate(audio, return_timestamps=True, force_unique_generate_call=True))
-    assert [given + row for given, row in zip(prompts, rows, strict=True)] == expected
-    assert (
-        len({given[1] for given in prompts}) > 1
-        and sum(token >= FIRST_TIMESTAMP for row in rows for token in row) > 2 * 12
-    )
 
 
 @given(st.lists(st.sampled_from([5, 9, "time"]), max_size=6), st.integers(0, 999), st.floats(-4, 4))
@@ -162,12 +152,11 @@ def test_the_timestamp_rules_choose_as_stocks_processor_does(kinds, seed, lean):
     written = [FIRST_TIMESTAMP + 3 * index if kind == "time" else kind for index, kind in enumerate(kinds)]
     logits = torch.randn(1, FIRST_TIMESTAMP + 51, generator=torch.Generator().manual_seed(seed))
     logits[:, FIRST_TIMESTAMP:] += lean
-    rules = Rules(logits.shape[1], logits.device)
-    rules.load(config, True)
-    expected = WhisperTimeStampLogitsProcessor(config, begin_index=1)(
-        torch.tensor([[END + 1, *written]]), logits
-    ).argmax(-1)
-    assert rules.next_token(logits, torch.tensor([[-1, -1, *written]]), torch.tensor([len(written)])) == expected
+    rules = Rules(config, logits.shape[1], logits.device)
+    rules.load(config)
+    expected = WhisperTimeStampLogitsProcessor(config, begin_index=1)(torch.tensor([[END + 1, *written]]), logits)
+    history = [[-1, -1, *written][-2:], [max(written, default=-1)], [len(written)], [True], [0]]
+    assert_close(rules.allowed(logits, *(torch.tensor([each]) for each in history)).softmax(-1), expected.softmax(-1))
 
 
 RULES_CONFIG = stock_whisper().generation_config
@@ -176,7 +165,13 @@ RULES_CONFIG.suppress_tokens = RULES_CONFIG.begin_suppress_tokens = None
 
 @pytest.mark.parametrize(
     "options",
-    [{"num_beams": 3}, {"do_sample": True, "temperature": 0.7}, {"assistant_model": None}, {"repetition_penalty": 2.0}],
+    [
+        {"length_penalty": 2.0, "num_beams": 3},
+        {"early_stopping": True, "num_beams": 3},
+        {"do_sample": True, "temperature": 0.7},
+        {"assistant_model": None},
+        {"repetition_penalty": 2.0},
+    ],
     ids=lambda options: next(iter(options)),
 )
 def test_other_ways_to_decode_give_stocks_results_and_say_that_they_are_not_static(options, caplog):

@@ -59,13 +59,15 @@ def stored(release, checkpoint, corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     models = {"whisper": write_whisper(folder / "whisper"), "data2vec": write_checkpoint(folder / "data2vec")}
     stock_model(Data2VecAudioForCTC).save_pretrained(models["data2vec"])  # A weight norm cannot be pickled.
-    short = write_corpus(folder / "short", ["a", "bb", "ccc d", "d a"] * 2, test_clips=0)
+    short = write_corpus(folder / "short", ["A", "bb", "ccc d", "d a"] * 2, test_clips=0)
     runs = {
         "ctc": finetune_command(checkpoint, corpus, folder / "ctc", device="cpu", **RUN | RANDOMNESS),
         "seq2seq": finetune_command(models["whisper"], short, folder / "seq2seq", device="cpu", language="en", **RUN),
     }
     flags = [f"--model={checkpoint}", "--device=cpu", "--dtype=float32", f"--output={folder / 'texts.jsonl'}"]
     commands = [*runs.values(), ["transcribe", corpus / "clip00.wav", corpus / "clip01.wav", *flags]]
+    whisper_flags = [f"--model={models['whisper']}", *flags[1:3], f"--output={folder / 'whisper.jsonl'}"]
+    commands.append(["transcribe", corpus / "clip00.wav", corpus / "clip01.wav", *whisper_flags])
     helps = release(folder=folder, commands=commands, models=models, clip=corpus / "clip00.wav", interface=True)
     return folder, runs, flags, helps
 
@@ -113,7 +115,9 @@ def test_a_pickled_model_and_transcript_load(stored, corpus, name):
     loaded = Transcriber.from_pretrained(stored[0] / name, device="cpu", dtype="float32")
     assert type(model) is type(loaded.model)
     assert_close(model.state_dict(), loaded.model.state_dict(), 0)
-    assert Transcriber(model, loaded.feature_extractor, loaded.tokenizer)(corpus / "clip00.wav") == transcript.text
+    options = {"vad": False, "temperature": 0} if name == "whisper" else {}
+    again = Transcriber(model, loaded.feature_extractor, loaded.tokenizer, **options).transcribe(corpus / "clip00.wav")
+    assert again == transcript and all(segment.avg_logprob is None for segment in transcript.segments or ())
 
 
 def test_a_whisper_that_was_only_unpickled_generates_statically(stored):
@@ -121,7 +125,7 @@ def test_a_whisper_that_was_only_unpickled_generates_statically(stored):
 import pickle, sys, torch
 model, _ = pickle.load(open(sys.argv[1], "rb"))
 model.generate(torch.randn(1, 10, 100))
-assert model.greedy.steps > 0
+assert model.static_decoder.counts.steps > 0
 """
     subprocess.run([sys.executable, "-c", script, stored[0] / "whisper.pickle"], cwd=ROOT, check=True)
 
@@ -132,6 +136,18 @@ def test_a_job_goes_on_from_its_journal(stored, corpus, caplog):
     assert main(["transcribe", *(str(corpus / f"clip0{index}.wav") for index in range(3)), *flags]) == 0
     text = (folder / "texts.jsonl").read_text()
     assert "Skipping 2 of 3 clips" in caplog.text and text.startswith(finished) and text.count("\n") == 3
+
+
+def test_a_whisper_job_goes_on_with_the_decoding_that_it_began_with(stored, corpus, tmp_path):
+    output = stored[0] / "whisper.jsonl"
+    flags = [f"--model={stored[0] / 'whisper'}", *stored[2][1:3]]
+    clips = [str(corpus / "clip00.wav"), str(corpus / "clip01.wav")]
+    for count in range(2):  # The second finds the journal in today's format.
+        clips.append(str(shutil.copy(clips[count], tmp_path / f"copy{count}.wav")))
+        assert main(["transcribe", *clips, *flags, f"--output={output}"]) == 0
+    assert main(["transcribe", *clips[:2], *flags, f"--output={tmp_path / 'new.jsonl'}"]) == 0
+    old, new = ([json.loads(row)["text"] for row in file.open()] for file in (output, tmp_path / "new.jsonl"))
+    assert old[2:] == old[:2] != new
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from ..kernels import Kernel, Kernels
 from ..layers import is_long_conv
 from ..monitor import Monitor
 from ..options import KernelOptions
-from . import blas, int8, long_conv, onednn
+from . import blas, few_queries, int8, long_conv, onednn
 from .attention import RecomputingAttention
 from .frames import windows
 
@@ -35,9 +35,24 @@ class CpuKernels(Kernels):
         options: KernelOptions,
     ) -> Tensor:
         plain = not (dropout or causal or (mask is not None and (mask.requires_grad or mask.ndim != 4)))
-        if not (plain and onednn.is_eager(query) and _matmuls_beat_sdpa(query, key, value)):
-            return super().attention(query, key, value, mask, dropout, scale, causal, options)
-        return RecomputingAttention.apply(query, key, value, mask, query.shape[-1] ** -0.5 if scale is None else scale)
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        if plain and onednn.is_eager(query):
+            if _is_a_decoders(query, key, value) and mask is None and key.stride(3) > 1 == key.stride(2):
+                return few_queries.attention(query, key, value, scale)
+            if _is_a_decoders(query, key, value) and query.shape[2] == 1 and _widening_pays(query, mask):
+                wide = query.float(), key.float(), value.float()
+                return super().attention(*wide, mask, dropout, scale, causal, options).to(query.dtype)
+            if _matmuls_beat_sdpa(query, key, value):
+                return RecomputingAttention.apply(query, key, value, mask, scale)
+        return super().attention(query, key, value, mask, dropout, scale, causal, options)
+
+    def prefers_transposed_keys(self, dtype: torch.dtype) -> bool:
+        return onednn.has(dtype)
+
+    def write_columns(self, cache: Tensor, columns: Tensor, fresh: Tensor) -> Tensor:
+        """In 16 bits, `scatter_` would copy the whole cache to fp32 and back."""
+        cache.transpose(1, 2).index_put_((torch.arange(len(cache))[:, None], columns), fresh.transpose(1, 2))
+        return cache
 
     def conv1d(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
         learns = any(each is not None and each.requires_grad for each in (hidden, weight, bias))
@@ -141,6 +156,16 @@ def _convolution(weight: Tensor, bias: Tensor | None, gelu: bool, stride: int, p
         linear = onednn.linear(weight.mT.flatten(1), bias, gelu)
         return lambda hidden: linear(windows(hidden, taps, stride).contiguous()).mT
     return onednn.conv1d(weight, bias, gelu, stride, padding, groups)
+
+
+def _is_a_decoders(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return not torch.is_grad_enabled() and query.dtype == key.dtype == value.dtype and query.shape[:2] == key.shape[:2]
+
+
+def _widening_pays(query: Tensor, mask: Tensor | None) -> bool:
+    """For one query over a short cache, torch's kernel is three times as fast in fp32, with the copies."""
+    is_cache = mask is not None and mask.dtype == torch.bool
+    return is_cache and query.dtype == torch.bfloat16 and not torch.is_autocast_enabled("cpu")
 
 
 def _matmuls_beat_sdpa(query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -19,7 +19,8 @@ from ...execution.runner import Runner
 from ...execution.warm_up import warm_up
 from ...log import logger
 from ...models.frontend import Frontend
-from ..engine import DecodingOptions, Engine
+from ..batches import BatchedEngine
+from ..options import DecodingOptions
 from ..transcript import Transcript
 from .decoding import GreedyDecoder
 from .windows import Frames, Window, slide, stitch
@@ -31,13 +32,14 @@ _OVERLAP_SHARE = 3 / 8
 _STATIC_BUCKETS = 8
 
 
-class CTCEngine(Engine):
+class CTCEngine(BatchedEngine):
     def __init__(
         self, runner: Runner, frontend: Frontend, tokenizer: Any, batch_size: int | None, options: DecodingOptions
     ) -> None:
         window_seconds, rate = options.window_seconds, frontend.sampling_rate
         if options.task is not None or options.language not in (None, getattr(tokenizer, "target_lang", None)):
             raise UsageError("A CTC model takes no task, and its language is that of its adapter. Name neither.")
+        options.refuse("a CTC model", "vad", "temperature", "beam_size", "prompt", "hotwords")
         if window_seconds is not None and not 1 <= window_seconds <= 600:
             raise UsageError(f"The window is {window_seconds} s. Choose from 1 to 600 seconds.")
         if runner.plan.layers and runner.plan.layers.magnifies_rounding:
@@ -89,7 +91,7 @@ class CTCEngine(Engine):
 
     def _transcribe_batch(
         self, batch: Mapping[str, Tensor], lengths: list[int], clips: Sequence[Clip]
-    ) -> list[Transcript | None]:
+    ) -> list[Transcript]:
         rows = zip(self._frames(batch, lengths), lengths, strict=True)
         return [self._decode(frames, length / self.sampling_rate) for frames, length in rows]
 

@@ -13,6 +13,7 @@ from ...data.utterance import Utterance
 from ...errors import UsageError, first_line, some_of
 from ...log import logger
 from ..english import english_normalizer
+from ..options import UNGUARDED
 from ..scoring import NORMALIZATIONS, Normalization
 from ..transcriber import Transcriber
 from .comparison import CONFIDENCE, difference
@@ -24,8 +25,8 @@ from .writing import check_writable_folder, refuse_to_overwrite, sole_writer
 
 class Model(NamedTuple):
     name: str
-    load: Callable[[], Transcriber]
-    """That takes seconds, so it waits until the inputs have been checked."""
+    load: Callable[..., Transcriber]
+    """That takes seconds, so it waits until the inputs have been checked. `transcribe` may override keywords."""
 
 
 def transcribe(
@@ -73,7 +74,8 @@ def transcribe(
 
 
 def _write(job: Job, model: Model, writer: Output) -> None:
-    transcriber = model.load() if job.clips else None
+    earlier = {} if writer.settings.get("vad_and_fallback", True) else UNGUARDED
+    transcriber = model.load(**earlier) if job.clips else None
     writer.start()
     if transcriber is not None:
         try:
@@ -160,4 +162,6 @@ def _score(
         "rtfx": sum(duration for *_, duration in heard) / seconds,
         "padding": 1 - usage.real_samples / usage.samples if usage.samples else 0.0,
         "shapes": len(usage.shapes),
+        "skipped_seconds": job.skipped,
+        "busy_slots": usage.decoder.busy_slot_steps / usage.decoder.slot_steps if usage.decoder.slot_steps else None,
     }

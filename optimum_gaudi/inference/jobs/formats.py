@@ -39,10 +39,11 @@ def render(format: str, clip: Utterance, name: str | None, transcript: Transcrip
             **({} if clip.channel is None else {"channel": clip.channel}),
         }
         row |= {"duration": transcript.duration, "text": transcript.text}
-        if transcript.segments is None:
+        if transcript.segments is not None:
+            row |= {"language": transcript.language, "skipped": transcript.skipped}
+            row["segments"] = [segment.as_row() for segment in transcript.segments]
+        if transcript.words or not transcript.segments:
             row["words"] = [word._asdict() for word in transcript.words]
-        else:
-            row |= {"language": transcript.language, "segments": [each._asdict() for each in transcript.segments]}
         return printable(json.dumps(row, ensure_ascii=False)) + "\n"
     if format == "txt":
         text = " ".join(transcript.text.splitlines())
@@ -60,7 +61,7 @@ def render(format: str, clip: Utterance, name: str | None, transcript: Transcrip
 
 def cues(transcript: Transcript) -> list[Cue]:
     """At most two lines and 7 s each, broken at pauses, and shown for a second where there is room."""
-    runs = [_as_written(transcript)] if transcript.segments is None else map(_spread, transcript.segments)
+    runs = [_as_written(transcript)] if transcript.words else map(_spread, transcript.segments or ())
     groups = [group for words in runs for group in _grouped(words)]
     limits = [group[0].start for group in groups[1:]] + [transcript.duration]
     return [

@@ -7,6 +7,7 @@ from tqdm.auto import tqdm
 from ...data.audio.decoders import AudioError
 from ...data.corpora.screening import Finding, refuse_if_mostly_unreadable, unreadable, without
 from ...data.utterance import Utterance
+from ...errors import some_of
 from ...log import logger
 from ..engine import Engine
 from ..transcript import Transcript
@@ -17,6 +18,8 @@ class Job:
 
     def __init__(self, clips: Sequence[Utterance], needs_text: bool = False, partly_done: bool = False) -> None:
         self.failures: list[Finding] = []
+        self.skipped = 0.0
+        """Seconds that the latest `results` took for no speech."""
         found = unreadable(clips)
         if not partly_done:
             refuse_if_mostly_unreadable(clips, found, share=1)
@@ -28,13 +31,22 @@ class Job:
         self.clips = without(clips, found)
 
     def results(self, engine: Engine) -> Iterator[tuple[Utterance, Transcript]]:
+        self.skipped, seconds, silent = 0.0, 0.0, []
         with tqdm(total=len(self.clips), unit="clip", leave=False, disable=None) as bar:
             for clip, result in zip(self.clips, engine.transcribe(self.clips), strict=True):
                 bar.update()
                 if isinstance(result, AudioError):
                     self._fail(Finding(clip, "unreadable", str(result)))
                     continue
+                self.skipped, seconds = self.skipped + result.skipped, seconds + result.duration
+                silent += [clip.id] if result.skipped and not result.text else []
                 yield clip, result
+        if self.skipped:
+            logger.info("%.1f s of %.1f s held no speech, and were skipped.", self.skipped, seconds)
+        if silent:
+            logger.warning(
+                "No speech was found in %s. If there is some, add --no_vad --temperature 0.", some_of(silent)
+            )
         self.clips = without(self.clips, self.failures)
 
     def _fail(self, finding: Finding) -> None:

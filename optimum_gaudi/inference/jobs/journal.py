@@ -20,7 +20,7 @@ from .sources import Digests, part_of, place_of, version_of
 from .writing import encoded, replace_file
 
 _FORMAT = 2
-EARLIER_BEHAVIOUR: Mapping[str, Any] = {"row_languages": False}
+EARLIER_BEHAVIOUR: Mapping[str, Any] = {"row_languages": False, "vad_and_fallback": False}
 """For each setting that some release lacked, what that release did. A job that it began goes on so."""
 ONE_CLIP, MANY_CLIPS = "one clip", "a line per clip"
 

@@ -1,6 +1,9 @@
-"""Transcribing with Whisper."""
+"""Transcribing with Whisper: the passages of all clips share the decoder's slots."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,19 +11,27 @@ import torch
 from torch import Tensor
 
 from ...backends.memory import explained_if_out_of_memory
+from ...data.audio.decoders import AudioError
 from ...data.audio.waveforms import Clip, Waveform
 from ...data.batching.buckets import Shape
+from ...data.batching.threads import prefetched
 from ...errors import UsageError
-from ...execution.decoding import GreedyDecoder
+from ...execution.decoding import Batch, Counts, Slot, Writing
 from ...execution.runner import Runner
-from ...log import logger
 from ...models.frontend import Frontend
-from ...models.whisper.prompts import codes_of_rows, prompt_for, take_ids_from
-from ..engine import STATIC_ROWS, DecodingOptions, Engine
+from ...models.whisper.decoding.search import Request
+from ...models.whisper.prompts import codes_of_rows, no_speech_token, prompt_for, take_ids_from
+from ..engine import STATIC_ROWS, Engine
+from ..options import DecodingOptions
 from ..transcript import Segment, Transcript, join_segments
+from .listener import Listener, Recording
+from .passages import Passage, spoken_passages
+from .silero import RATE, silero
 
-# A window this short is not halved again, whatever the model writes for it.
-_SHORTEST_SECONDS = 1
+_REMEDY = "Lower --batch_size or --beam_size."
+
+Work = tuple[Recording, Passage | None, Tensor | None]
+"""A passage with its features, or None after the recording's last."""
 
 
 class WhisperEngine(Engine):
@@ -29,156 +40,124 @@ class WhisperEngine(Engine):
     ) -> None:
         if options.window_seconds is not None:
             raise UsageError("Whisper's window is fixed. Name no window_seconds.")
-        self._model, self._tokenizer, self._options = runner.model, tokenizer, options
+        if options.vad and frontend.sampling_rate != RATE:
+            raise UsageError(f"Voice detection needs a model that hears {RATE} Hz. Add --no_vad.")
+        if options.vad:
+            silero()
+        self._model, self._options = runner.model, options
         take_ids_from(tokenizer, self._model)
         self.language = options.language or getattr(self._model.generation_config, "language", None)
         self._codes: dict[str | None, str] = {}
-        self._prompt(options.timestamps)  # Refuses an unknown language now.
+        self._prompt(None)  # Refuses an unknown language now.
+        self._listener, self._no_speech = (
+            Listener(self._model, frontend, tokenizer, options),
+            no_speech_token(tokenizer),
+        )
         # Each decoder step reads all its weights once for the whole batch, so even a CPU gains from rows.
-        super().__init__(runner, frontend, batch_size or STATIC_ROWS)
-        self._greedy, self.longest_row = GreedyDecoder(runner), frontend.window
-        self._tick = self.longest_row // self._model.config.max_source_positions
-        self._rows, self._warm_rows = 1, set[int]()
+        self._slots, self.longest_row = batch_size or STATIC_ROWS, frontend.window
+        super().__init__(runner, frontend, self._slots)
+        self._warm_state: Any = None
 
     def unpadded_inputs(self, excerpts: Sequence[tuple[Clip, Waveform]]) -> list[dict[str, Tensor]]:
         """With the tokens that the model writes. The silence that fills a window is real: the decoder attends to it."""
-        self._prepare([clip for clip, _ in excerpts], [len(waveform) for _, waveform in excerpts])
-        name, timestamps, inputs = self.frontend.input_name, self._options.timestamps, []
-        for first in range(0, len(excerpts), self._rows):
-            clips, waveforms = zip(*excerpts[first : first + self._rows], strict=True)
-            batch = self._filler_batch(shape := self._shape_for(0, len(clips)), waveforms)
-            spare = shape.rows - len(clips)
-            prompts = [self._prompt(timestamps, clip) for clip in (*clips, *[None] * spare)]
-            decoded = self._decode(batch, [*map(len, waveforms), *[0] * spare], prompts, timestamps)
-            for features, prompt, text in zip(batch[name][: len(clips)], *decoded, strict=False):
-                tokens = (prompt + text)[: self._unpadded_length(len(prompt + text), 4)]
-                inputs.append({name: features[None], "decoder_input_ids": torch.tensor([tokens])})
+        self._prepare([clip for clip, _ in excerpts], [])
+        inputs: list[dict[str, Tensor]] = [{} for _ in excerpts]
+
+        def write(clip: Clip, waveform: Waveform, found: dict[str, Tensor], slot: Slot) -> Writing:
+            slot.hear(features := self._listener.features(waveform))
+            prompt, timed = slot.with_language(self._prompt(clip)), self._options.timestamps
+            prompt, context = prompt if timed else self._listener.untimed(prompt), self._listener.context
+            written = yield Request(prompt, self._model.config.max_target_positions, timed, context)
+            tokens = [*context, *prompt, *written.tokens]
+            found[self.frontend.input_name] = features
+            found["decoder_input_ids"] = torch.tensor([tokens[: self._unpadded_length(len(tokens), 4)]])
+
+        with explained_if_out_of_memory(_REMEDY):
+            tasks = [partial(write, *excerpt, found) for excerpt, found in zip(excerpts, inputs, strict=True)]
+            self._batch(Counts()).complete(tasks)
         return inputs
 
     def _prepare(self, clips: Sequence[Clip], lengths: Sequence[int]) -> None:
         languages = (getattr(clip, "language", None) for clip in clips)
         self._codes = codes_of_rows(languages, self._model.generation_config, self._options.language)
-        self._rows = self._rows_for(0, max(sum(length <= self.longest_row for length in lengths), 1))
         if self.is_static:
-            self._rows = min((rows for rows in self._warm_rows if rows >= self._rows), default=self._rows)
-            for _ in range(0 if self._rows in self._warm_rows else 2):
-                filler = self._filler_batch(Shape(self._rows, self.longest_row))
-                self._decode(filler, [0] * self._rows, [self._prompt(False)] * self._rows, False)
-            self._warm_rows.add(self._rows)
+            with explained_if_out_of_memory(_REMEDY):
+                if (batch := self._batch(Counts())).state is not self._warm_state:
+                    batch.complete([self._rehearse] * 2)
+                    self._warm_state = batch.state
 
-    def _shape_for(self, longest: int, clips: int) -> Shape:
-        return Shape(self._rows if self.is_static else min(self._rows, clips), self.longest_row)
+    def _rehearse(self, slot: Slot) -> Writing:
+        """Meets every graph that these options can need."""
+        listener, options = self._listener, self._options
+        slot.hear(listener.features(np.zeros(0, np.float32)))
+        prompt = slot.with_language(self._prompt(None))
+        yield Request(prompt, len(listener.context) + len(prompt) + 1, False, listener.context)
+        if listener.can_align and (options.vad or options.word_timestamps):
+            slot.align(prompt, [], 1)
 
-    def _transcribe_batch(
-        self, batch: Mapping[str, Tensor], lengths: list[int], clips: Sequence[Clip]
-    ) -> list[Transcript | None]:
-        timestamps, rows = self._options.timestamps, [*clips, *[None] * (len(lengths) - len(clips))]
-        prompts, texts = self._decode(batch, lengths, [self._prompt(timestamps, clip) for clip in rows], timestamps)
-        transcripts: list[Transcript | None] = []
-        for clip, prompt, tokens, length in zip(rows, prompts, texts, lengths, strict=True):
-            is_full = self._is_full(prompt, tokens)
-            segments, covered = self._segments(tokens, 0, length, is_full)
-            if covered < length or (is_full and length >= 2 * _SHORTEST_SECONDS * self.sampling_rate):
-                transcripts.append(None)
-                continue
-            if is_full:
-                self._warn_of_loss(clip, 0)
-            transcripts.append(self._transcript(segments, length, prompt))
-        return transcripts
+    def _results(self, clips: Sequence[Clip], lengths: Sequence[int]) -> Iterator[Transcript | AudioError]:
+        begun, coming = deque[Recording](), self._work(clips, lengths)
+        # A CPU has no cores to spare for making the next window ready meanwhile.
+        work: Any = coming if self.runner.backend.device.type == "cpu" else prefetched(coming)
+        with explained_if_out_of_memory(_REMEDY), closing(work):
+            batch = self._batch(self.usage.decoder)
+            for recording, passage, features in work:
+                if not begun or begun[-1] is not recording:
+                    begun.append(recording)
+                if passage is None:
+                    recording.pending -= 1
+                else:
+                    recording.pending += 1
+                    batch.start(partial(self._listener, recording, passage, features))
+                yield from self._finished(begun)
+                while not batch.has_room:
+                    batch.advance()
+            while batch.is_busy:
+                batch.advance()
+                yield from self._finished(begun)
 
-    def _transcribe_long(self, clip: Clip) -> Transcript:
-        """Window after window, each from where the last whole segment ended. The first settles the language.
+    def _work(self, clips: Sequence[Clip], lengths: Sequence[int]) -> Iterator[Work]:
+        listener, options, window = self._listener, self._options, self.longest_row
+        for clip, length in zip(clips, lengths, strict=True):
+            recording = Recording(clip, self._prompt(clip))
+            blocks, is_short = recording.blocks(self.sampling_rate), length <= window
+            # Only word times can divide a segment at a pause again.
+            joins = listener.can_align or (is_short and not options.timestamps)
+            try:
+                for passage in (
+                    spoken_passages(blocks, window, is_short, joins) if options.vad else [Passage(blocks, is_short)]
+                ):
+                    yield recording, passage, listener.features(passage.peek(window))
+            except AudioError as error:
+                recording.error = error
+            yield recording, None, None
 
-        Where the decoder's positions run out before one segment is whole, the window is halved.
-        """
-        blocks, held, start, width = clip.blocks(self.sampling_rate), np.zeros(0, np.float32), 0, self.longest_row
-        shape, prompt, segments = self._shape_for(0, 1), self._prompt(True, clip), list[Segment]()
-        while True:
-            while len(held) < self.longest_row and (block := next(blocks, None)) is not None:
-                held = np.concatenate([held, block])
-            if len(held) < self._tick:
-                return self._transcript(segments, start + len(held), prompt)
-            length = self._quiet_end(held, width) if width < min(self.longest_row, len(held)) else min(len(held), width)
-            lengths = [length, *[0] * (shape.rows - 1)]
-            self.usage.count(shape, lengths)
-            batch = self._filler_batch(shape, [held[:length]])
-            (prompt, *_), (tokens, *_) = self._decode(batch, lengths, [prompt] * shape.rows, True)
-            is_full = self._is_full(prompt, tokens)
-            found, covered = self._segments(tokens, start, length, is_full)
-            if is_full and covered == length:
-                if length >= 2 * _SHORTEST_SECONDS * self.sampling_rate:
-                    width = length * 5 // 8
-                    continue
-                self._warn_of_loss(clip, start)
-            elif 2 * len(tokens) < self._model.config.max_target_positions - len(prompt):
-                width = min(width * 3 // 2, self.longest_row)
-            segments, held, start = segments + found, held[covered:], start + covered
+    def _finished(self, begun: deque[Recording]) -> Iterator[Transcript | AudioError]:
+        while begun and not begun[0].pending:
+            recording = begun.popleft()
+            for length in (length for part in recording.parts for length in part.windows):
+                self.usage.count(Shape(1, self.longest_row), [length])
+            yield recording.error or self._transcript(recording)
 
-    def _quiet_end(self, audio: Waveform, width: int) -> int:
-        """The middle of the quietest fifth of a second in the last two fifths of `width` samples."""
-        first, span = width * 3 // 5 // self._tick, self.sampling_rate // 5 // self._tick
-        powers = np.square(audio[: width // self._tick * self._tick]).reshape(-1, self._tick).sum(1)
-        return (first + int(np.convolve(powers[first:], np.ones(span), "valid").argmin()) + span // 2) * self._tick
+    def _transcript(self, recording: Recording) -> Transcript:
+        languages = getattr(self._model.generation_config, "lang_to_id", None) or {}
+        segments = [segment for part in recording.parts for segment in part.segments]
+        words = (word for part in recording.parts for word in part.words if self._options.word_timestamps)
+        return Transcript(
+            join_segments(segment.text for segment in segments),
+            recording.samples / self.sampling_rate,
+            tuple(word._replace(word=word.word.strip()) for word in words),
+            tuple(Segment(each.text.strip(), each.start, each.end).with_figures(**vars(each)) for each in segments),
+            next((name.strip("<|>") for name, token in languages.items() if token in recording.prompt), None),
+            (recording.samples - sum(part.samples for part in recording.parts)) / self.sampling_rate,
+        )
 
-    def _is_full(self, prompt: list[int], tokens: list[int]) -> bool:
-        return len(prompt) + len(tokens) >= self._model.config.max_target_positions
+    def _batch(self, counts: Counts) -> Batch:
+        return Batch(self.runner, self._slots, self._options.beam_size, counts, self._no_speech)
 
-    def _warn_of_loss(self, clip: Any, start: int) -> None:
-        seconds = start / self.sampling_rate
-        logger.warning("At %.1f s of %s, Whisper wrote until it had no room left. Check that text.", seconds, clip.id)
-
-    def _prompt(self, timestamps: bool, clip: Clip | None = None) -> list[int]:
+    def _prompt(self, clip: Clip | None) -> list[int]:
+        """For timestamps."""
         config, options = self._model.generation_config, self._options
         # With a task named, a prompt is as long with a language as without.
         task = options.task or (getattr(config, "task", None) or "transcribe" if self._codes else None)
-        return prompt_for(config, self._codes.get(getattr(clip, "language", None), options.language), task, timestamps)
-
-    def _decode(
-        self, batch: Mapping[str, Tensor], lengths: list[int], prompts: list[list[int]], timestamps: bool
-    ) -> Any:
-        limit = self._model.config.max_target_positions
-        with explained_if_out_of_memory("Lower --batch_size."):
-            filler = [length == 0 for length in lengths]
-            return self._greedy(batch[self.frontend.input_name], prompts, limit, timestamps, filler)
-
-    def _segments(self, tokens: list[int], start: int, length: int, is_full: bool = False) -> tuple[list[Segment], int]:
-        """The segments of a window of `length` samples, with the model's spaces, and how many samples they cover.
-
-        A timestamp that opens a segment which none closes says that the speech runs on into the next window.
-        """
-        untimed = (
-            getattr(self._model.generation_config, "no_timestamps_token_id", None) or self._model.config.vocab_size
-        )
-        spans: list[tuple[int, int, list[int]]] = []
-        opened: int | None = None
-        text: list[int] = []
-        for token in tokens:
-            time = min((token - untimed - 1) * self._tick, length)
-            if token <= untimed:
-                text.append(token)
-            elif text:
-                spans.append((opened or 0, time, text))
-                opened, text = None, []
-            else:
-                opened = time
-        covered = length
-        if spans and (opened is not None or is_full) and 0 < spans[-1][1] < length - self.sampling_rate // 5:
-            covered = spans[-1][1]
-        elif text:
-            spans.append((spans[-1][1] if spans else opened or 0, length, text))
-        segments = (
-            Segment(
-                self._tokenizer.decode(ids, skip_special_tokens=True),
-                (start + first) / self.sampling_rate,
-                (start + last) / self.sampling_rate,
-            )
-            for first, last, ids in spans
-        )
-        return [segment for segment in segments if segment.text.strip()], covered
-
-    def _transcript(self, segments: list[Segment], samples: int, prompt: list[int]) -> Transcript:
-        languages = getattr(self._model.generation_config, "lang_to_id", None) or {}
-        language = next((name.strip("<|>") for name, token in languages.items() if token in prompt), None)
-        text = join_segments(segment.text for segment in segments)
-        bare = tuple(segment._replace(text=segment.text.strip()) for segment in segments)
-        return Transcript(text, samples / self.sampling_rate, segments=bare, language=language)
+        return prompt_for(config, self._codes.get(getattr(clip, "language", None), options.language), task, True)

@@ -1,4 +1,4 @@
-"""Whisper, with masks that come from the cache's positions and a greedy decoder of one fixed shape."""
+"""Whisper, with masks that come from the cache's positions and a decoder of one fixed shape."""
 
 from transformers.models.whisper import modeling_whisper as stock
 

@@ -24,7 +24,7 @@ class Memory(Protocol):
     def extend(self, layer: int, pair: Pair) -> Pair:
         """Store this call's keys and values, and return all."""
 
-    def cross(self, layer: int, compute: Callable[[], Pair]) -> Pair:
+    def cross(self, layer: int, query: Tensor, compute: Callable[[], Pair]) -> Pair:
         """The encoder's keys and values, computed at most once."""
 
 
@@ -43,7 +43,7 @@ class StockMemory:
     def extend(self, layer: int, pair: Pair) -> Pair:
         return pair if self._own is None else self._own.update(*pair, layer, {"cache_position": self.positions})
 
-    def cross(self, layer: int, compute: Callable[[], Pair]) -> Pair:
+    def cross(self, layer: int, query: Tensor, compute: Callable[[], Pair]) -> Pair:
         if self._both is None:
             return compute()
         if self._both.is_updated.get(layer):
@@ -53,40 +53,8 @@ class StockMemory:
         return self._both.cross_attention_cache.update(*compute(), layer, {"cache_position": None})
 
 
-class FixedMemory:
-    """Buffers that never move, for a step that is replayed.
-
-    transformers' StaticCache is built and advanced differently in each release, and decides in Python
-    whether the encoder's keys are there.
-    """
-
-    def __init__(self, config: Any, rows: int, dtype: torch.dtype, device: torch.device) -> None:
-        heads = config.decoder_attention_heads
-
-        def pairs(length: int) -> list[list[Tensor]]:
-            shape = (rows, heads, length, config.d_model // heads)
-            return [
-                [torch.zeros(shape, dtype=dtype, device=device) for _ in "kv"] for _ in range(config.decoder_layers)
-            ]
-
-        self._own, self._cross = pairs(config.max_target_positions), pairs(config.max_source_positions)
-        self.positions = torch.zeros(1, dtype=torch.int64, device=device)
-        self.width = config.max_target_positions
-
-    def restart(self, layer: int, cross: Pair) -> None:
-        for stored, own, fresh in zip(self._cross[layer], self._own[layer], cross, strict=True):
-            stored.copy_(fresh)
-            own.zero_()  # A mask hides old values, but not an old NaN.
-
-    def extend(self, layer: int, pair: Pair) -> Pair:
-        keys, values = (
-            stored.index_copy_(2, self.positions, fresh.to(stored.dtype))[:, :, : self.width]
-            for stored, fresh in zip(self._own[layer], pair, strict=True)
-        )
-        return keys, values
-
-    def cross(self, layer: int, compute: Callable[[], Pair]) -> Pair:
-        return self._cross[layer][0], self._cross[layer][1]
+class FixedMemory(Memory):
+    """One of the static decoder's, which holds the encoder's keys already."""
 
 
 def causal_mask(memory: Memory, given: Tensor | None) -> Tensor:

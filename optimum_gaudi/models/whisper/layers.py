@@ -21,13 +21,13 @@ class Attention(MultiHead):
         is_cross: bool = False,
         output_attentions: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        query = self._split_heads(self.q_proj(hidden_states))
         if memory is None:
             pair = self.keys_and_values(hidden_states)
         elif is_cross:
-            pair = memory.cross(self.layer_idx, lambda: self.keys_and_values(key_value_states))
+            pair = memory.cross(self.layer_idx, query, lambda: self.keys_and_values(key_value_states))
         else:
             pair = memory.extend(self.layer_idx, self.keys_and_values(hidden_states))
-        query = self._split_heads(self.q_proj(hidden_states))
         context, weights = attend(self, query, *pair, attention_mask, self.scaling, output_attentions)
         return self.out_proj(context), weights
 

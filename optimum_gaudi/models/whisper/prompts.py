@@ -1,7 +1,7 @@
 """The tokens that tell Whisper what to do."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
@@ -86,6 +86,31 @@ def prompt_for(config: Any, language: str | None, task: str | None, timestamps: 
         )
     tokens += [token for _, token in sorted(forced.items()) if token not in (None, untimed)]
     return tokens if timestamps or untimed is None else [*tokens, untimed]
+
+
+def context_for(model: Any, tokenizer: Any, hotwords: Sequence[str], prompt: str) -> tuple[int, ...]:
+    """What stands before the start token, as if it had just been said."""
+    if not (text := " ".join([*([f"{', '.join(hotwords)}."] if hotwords else ()), *prompt.split()])):
+        return ()
+    if (start := tokenizer.get_added_vocab().get("<|startofprev|>")) is None:
+        raise UsageError("This checkpoint's tokenizer has no <|startofprev|>. Give no --prompt and no --hotwords.")
+    most = model.config.max_target_positions // 2 - 1
+    # Cut so that the refusal is quick: no token is that long. Text that spells a special token stays text.
+    text = f" {text[: most * 100]}".encode(errors="replace").decode()
+    if len(tokens := tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)) > most:
+        raise UsageError(
+            f"The prompt and the hotwords have more than the {most} tokens that Whisper takes. Shorten them."
+        )
+    return (start, *tokens)
+
+
+def untimed_token(tokenizer: Any) -> int | None:
+    return tokenizer.get_added_vocab().get("<|notimestamps|>")
+
+
+def no_speech_token(tokenizer: Any) -> int | None:
+    added = tokenizer.get_added_vocab()
+    return added.get("<|nospeech|>", added.get("<|nocaptions|>"))
 
 
 def takes_a_language(config: Any) -> bool:

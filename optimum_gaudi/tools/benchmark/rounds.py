@@ -27,7 +27,7 @@ from ...errors import UsageError, check_at_least, first_line
 from ...execution.fp8.quant_config import refuse_quant_config
 from ...inference.scoring import error_rates
 from ...log import logger
-from . import training, transcription
+from . import training, transcription, whisper
 from .runtimes import export_onnx
 from .work import forward_flops, matmul_peak, training_flops
 from .workload import PADDED_SECONDS, RATE, BenchmarkOptions, Contender, Workload, evenly_spaced
@@ -45,9 +45,18 @@ def benchmark(
     """The report. With `names`, only the contenders whose name contains one of them run."""
     refuse_quant_config("the benchmark")
     check_at_least(1, options, "clips", "steps", "batch_size", "rounds")
-    backend, config = select_backend(options.device), Checkpoint(options.model).config("ctc")
-    forward_flops(config, RATE)  # Refuses a model that the peers are not set up for.
-    clips = [clip for clip in Corpus.open(data, reading).select() if 0.1 <= clip.duration <= PADDED_SECONDS]
+    backend, checkpoint = select_backend(options.device), Checkpoint(options.model)
+    config = checkpoint.config(task := checkpoint.port().recognition_task)
+    if task == "ctc":
+        forward_flops(config, RATE)  # Refuses a model that the peers are not set up for.
+        if options.language is not None:
+            raise UsageError("--language is for Whisper. Drop it.")
+    elif only == "training":
+        raise UsageError("Training is measured for CTC models only. Drop --only, or choose another --model.")
+    if not options.minutes > 0:
+        raise UsageError(f"--minutes is {options.minutes}. Give a length above 0.")
+    every_clip = Corpus.open(data, reading).select()
+    clips = [clip for clip in every_clip if 0.1 <= clip.duration <= PADDED_SECONDS]
     if not clips:
         raise UsageError(f"{data} has no clip of 0.1 to {PADDED_SECONDS} s. Choose another corpus.")
     options = replace(options, device=backend.device.type)
@@ -70,18 +79,24 @@ def benchmark(
             report["absent"] = {name: _EMULATED for name in wanted if "bf16" in name} | report["absent"]
         return {name: contenders[name] for name in wanted if name not in report["absent"]}
 
-    measured: dict[str, tuple[dict[str, Any], Sequence[Utterance], float]] = {}
+    measured: dict[str, tuple[dict[str, Any], Sequence[Utterance], float | None]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         if only != "training":
             sample = evenly_spaced(sorted(clips, key=lambda clip: clip.duration), options.clips)
             workload = Workload(options, sample, Path(scratch), evenly_spaced(clips, _TEST_CLIPS))
-            contenders = chosen(transcription.CONTENDERS)
-            if runtimes := [module for name in contenders for module in transcription.RUNTIMES.get(name, ())]:
-                report["versions"] |= {module: version(module) for module in runtimes}
+            contenders = chosen(transcription.CONTENDERS if task == "ctc" else whisper.CONTENDERS)
+            runtimes = [module for name in contenders for module in transcription.RUNTIMES.get(name, ())]
+            report["versions"] |= {module: version(module) for module in runtimes}
+            if "onnx" in runtimes:
                 export_onnx(workload)
-            flops = sum(sum(forward_flops(config, sample_count(clip, RATE))) for clip in sample)
+            work = (sum(forward_flops(config, sample_count(clip, RATE))) for clip in sample)
+            flops = sum(work) if task == "ctc" else None
             measured["transcription"] = _measure(contenders, workload, report["absent"]), sample, flops
-        if only != "transcription":
+        if task != "ctc":
+            sample = [whisper.joined(every_clip, options.minutes, Path(scratch, "recording.wav"))]
+            workload = Workload(options, sample, Path(scratch))
+            measured["recording"] = _measure(contenders, workload, report["absent"]), sample, None
+        elif only != "transcription":
             workload = Workload(options, clips, Path(scratch))
             sample = training.trained_clips(workload)
             flops = sum(training_flops(config, sample_count(clip, RATE)) for clip in sample)
@@ -146,9 +161,13 @@ def _run(name: str, device: str) -> tuple[float, list[str] | None, int]:
 
 
 def _table(
-    results: Mapping[str, Any], clips: Sequence[Utterance], flops: float, peaks: Mapping[str, float], precision: str
+    results: Mapping[str, Any],
+    clips: Sequence[Utterance],
+    flops: float | None,
+    peaks: Mapping[str, float],
+    precision: str,
 ) -> dict[str, Any]:
-    """`precision` is that of the contenders whose name gives none."""
+    """`precision` is that of the contenders whose name gives none. Whisper's `flops` depend on what each writes."""
     audio, rows = sum(clip.duration for clip in clips), []
     for name, result in results.items():
         speeds, texts = [audio / seconds for seconds in result["seconds"]], result["texts"]
@@ -160,13 +179,13 @@ def _table(
                 "rounds": speeds,
                 "wer": texts and error_rates([clip.text or "" for clip in clips], texts)["wer"],
                 "peak_memory_mb": result["memory"] / 2**20,
-                "share_of_matmul_peak": statistics.median(speeds) * flops / audio / peak,
+                "share_of_matmul_peak": flops and statistics.median(speeds) * flops / audio / peak,
                 **{key: result[key] for key in ("load_seconds", "warm_up_seconds", "remark")},
             }
         )
     return {
         "clips": len(clips),
         "audio_seconds": audio,
-        "gflop_per_audio_second": flops / audio / 1e9,
+        "gflop_per_audio_second": flops and flops / audio / 1e9,
         "contenders": rows,
     }

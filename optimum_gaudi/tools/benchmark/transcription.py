@@ -19,11 +19,11 @@ from .workload import PADDED, PADDED_SECONDS, RATE, Contender, Workload
 _STOCK_BATCHES, _STOCK_BATCHES_ON_A_GPU = (1, 8), (8, 32)
 
 
-class _Ours(Contender):
+class Ours(Contender):
     def __init__(self, workload: Workload, dtype: str, cuda_graphs: bool = False) -> None:
         options, self._clips = workload.options, workload.clips
         self._engine = Transcriber.from_pretrained(
-            options.model, device=options.device, dtype=dtype, cuda_graphs=cuda_graphs
+            options.model, device=options.device, dtype=dtype, cuda_graphs=cuda_graphs, language=options.language
         )._engine
 
     def run(self) -> list[str]:
@@ -64,10 +64,10 @@ class _StockPadded(_Stock):
 
 
 CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
-    "optimum_gaudi int8": partial(_Ours, dtype="int8"),
-    "optimum_gaudi bf16": partial(_Ours, dtype="bfloat16"),
-    "optimum_gaudi bf16, CUDA graphs": partial(_Ours, dtype="bfloat16", cuda_graphs=True),
-    "optimum_gaudi fp32": partial(_Ours, dtype="float32"),
+    "optimum_gaudi int8": partial(Ours, dtype="int8"),
+    "optimum_gaudi bf16": partial(Ours, dtype="bfloat16"),
+    "optimum_gaudi bf16, CUDA graphs": partial(Ours, dtype="bfloat16", cuda_graphs=True),
+    "optimum_gaudi fp32": partial(Ours, dtype="float32"),
     "stock bf16": partial(_Stock, dtype="bfloat16"),
     "stock fp32": partial(_Stock, dtype="float32"),
     "stock bf16, padded to 20 s": partial(_StockPadded, dtype="bfloat16"),
@@ -78,18 +78,20 @@ CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
     "OpenVINO int8": partial(OpenVino, precision="int8"),
 }
 RUNTIMES = {
-    "ONNX Runtime fp32": ("onnxruntime",),
-    "ONNX Runtime int8": ("onnxruntime",),
-    "OpenVINO fp32": ("openvino",),
-    "OpenVINO bf16": ("openvino",),
-    "OpenVINO int8": ("openvino", "nncf"),
+    "ONNX Runtime fp32": ("onnx", "onnxruntime"),
+    "ONNX Runtime int8": ("onnx", "onnxruntime"),
+    "OpenVINO fp32": ("onnx", "openvino"),
+    "OpenVINO bf16": ("onnx", "openvino"),
+    "OpenVINO int8": ("onnx", "openvino", "nncf"),
+    "faster-whisper int8, sequential": ("faster_whisper", "ctranslate2"),
+    "faster-whisper int8, batched": ("faster_whisper", "ctranslate2"),
 }
 
 
 def why_absent(name: str, device: str) -> str | None:
     if (name in RUNTIMES or "int8" in name) and device != "cpu":
         return "it is measured on a CPU only"
-    if name in RUNTIMES and not all(map(find_spec, ("onnx", *RUNTIMES[name]))):
+    if name in RUNTIMES and not all(map(find_spec, RUNTIMES[name])):
         return "it is not installed; the extra [benchmark] has it"
     if name == "optimum_gaudi int8" and largest_weight_code() is None:
         return "this build of torch has no exact int8 product for this processor"

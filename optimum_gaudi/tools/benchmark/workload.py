@@ -25,6 +25,9 @@ class BenchmarkOptions:
     """To train."""
     batch_size: int
     rounds: int
+    language: str | None = None
+    minutes: float = 10
+    """Of Whisper's long recording."""
 
 
 class Contender:

@@ -42,6 +42,14 @@ def read_record(checkpoint: Path) -> dict[str, Any] | None:
     return record if files and files.items() <= _sizes(checkpoint).items() else None
 
 
+def record_to_resume(run: Path, wanted: Any) -> dict[str, Any] | None:
+    """Of the checkpoint that `--resume_from_checkpoint` stands for, or of another of its run. It changes no file."""
+    if not wanted:
+        return None
+    folders = [*reversed(checkpoints_in(run)), *run.glob(f"{_REPLACED}checkpoint-*")] if wanted is True else [wanted]
+    return next((record for folder in folders if (record := read_record(Path(folder))) is not None), None)
+
+
 def recover(run: Path) -> None:
     """Complete or undo the renames that a crash interrupted."""
     for old in run.glob(f"{_REPLACED}checkpoint-*"):

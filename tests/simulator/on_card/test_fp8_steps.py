@@ -25,28 +25,35 @@ def folder(request, checkpoint, corpus, tmp_path_factory):
     return all_in_fp8(calibrated(model, corpus, home / "fp8", "--clips=2", "--device=cpu"))
 
 
+def one_try(folder):
+    return {"temperature": 0} if (folder / "generation_config.json").exists() else {}
+
+
 @has_fp8
 def test_fp8_captures_nothing_after_warm_up_and_reads_no_weights(folder):
     seen = {}
     for dtype in ("float8", "bfloat16") if is_lazy() else ("float8",):
-        transcriber = Transcriber.from_pretrained(folder, dtype=dtype)
+        transcriber = Transcriber.from_pretrained(folder, dtype=dtype, **one_try(folder))
         with watch() as first:
             transcriber([np.random.randn(16_000)] * 2)
         with watch() as seen[dtype]:
             for lengths in ([5000, 777], [12_345, 9000]):
                 transcriber([np.random.randn(length) for length in lengths])
         assert first[GRAPH] > 0 == first["fallback"]
-    later = seen["float8"]
+    later = seen["float8"]  # Whisper also reads each of the 4 clips' language.
     assert [later[name] for name in (GRAPH, "recipe", "uncaptured", "fallback")] == [0] * 4
     assert later["aligned product"] == later["fp8_gemm_v2"] > later["fp8_sdpa"] > 0
-    assert later["host_read"] <= 12 and later["cast_to_fp8_v2"] == later["fp8_gemm_v2"] + 3 * later["fp8_sdpa"]
+    assert (
+        later["host_read"] <= 12 + 4 * bool(one_try(folder))
+        and later["cast_to_fp8_v2"] == later["fp8_gemm_v2"] + 3 * later["fp8_sdpa"]
+    )
 
 
 @has_fp8
 def test_fp8_in_fp32_gives_the_emulations_very_logits_and_text(folder, monkeypatch):
     def results(device, **options):
         wide = Transcriber.from_pretrained(folder, device=device, dtype="float32")
-        transcriber = Transcriber(wide.model, wide.feature_extractor, wide.tokenizer, **options)
+        transcriber = Transcriber(wide.model, wide.feature_extractor, wide.tokenizer, **options, **one_try(folder))
         inputs = whisper_batch([20, 9]) if wide.model.config.is_encoder_decoder else random_batch([8000, 8000])
         return logits_of(transcriber, inputs), transcriber([tones("abcd dab"), tones("ca")])
 

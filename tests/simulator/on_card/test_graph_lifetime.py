@@ -45,7 +45,8 @@ def clips(count=3):
 
 def test_40_transcribers_that_are_built_used_and_dropped_give_the_cpus_text(checkpoint, whisper):
     def build(name, device):
-        return Transcriber.from_pretrained(name, device=device, dtype="float32", batch_size=1)
+        options = {"vad": False, "temperature": 0} if name == whisper else {}
+        return Transcriber.from_pretrained(name, device=device, dtype="float32", batch_size=1, **options)
 
     expected = {name: build(name, "cpu")(clips()) for name in (checkpoint, whisper)}
     assert all(len(set(texts)) > 1 for texts in expected.values())
@@ -98,7 +99,7 @@ def test_dropped_graphs_are_freed_at_once_without_the_collector(checkpoint, whis
     gc.collect()
     gc.disable()
     try:
-        for build, graphs in ((lambda: transcriber(checkpoint), 1), (lambda: transcriber(whisper), 2), (trained, 2)):
+        for build, graphs in ((lambda: transcriber(checkpoint), 1), (lambda: transcriber(whisper), 5), (trained, 2)):
             owner, memory = build(), torch.hpu.memory_allocated()
             with watch() as seen:
                 del owner

@@ -13,18 +13,24 @@ from ...whisper import NOISE, write_whisper
 GRAPH = "capture" if is_lazy() else "dynamo_graph"
 
 
-def test_20_clips_of_unseen_lengths_capture_nothing_and_read_once_in_8_tokens(tmp_path):
-    transcriber = Transcriber.from_pretrained(write_whisper(tmp_path, untimed=False), batch_size=4)
+def test_long_and_short_clips_with_every_option_capture_nothing_and_give_the_cpus_words(tmp_path):
+    options = {"batch_size": 3, "beam_size": 2, "hotwords": "ab", "word_timestamps": True, "temperature": [0, 0.5]}
+    model = write_whisper(tmp_path, untimed=False, max_target_positions=24, init_std=0.3)
+    card, host = (Transcriber.from_pretrained(model, device=on, dtype="float32", **options) for on in ("hpu", "cpu"))
+    clips = [np.random.default_rng(length).normal(0, 0.1, length) for length in (9000, 2777, 21_000, 16_000)]
     with watch() as first:
-        transcriber([np.random.randn(4000)] * 4)
-    greedy = transcriber._engine._greedy
-    greedy.steps = 0
+        card(np.zeros(100))
     with watch() as later:
-        for lengths in ([*range(500, 16_000, 900)], [777], [20_000]):
-            transcriber([np.random.randn(length) for length in lengths])
-    assert (first[GRAPH], later[GRAPH], later["recipe"], later["uncaptured"], later["fallback"]) == (2, 0, 0, 0, 0)
-    windows = later["FusedSDPA"] // 2 - 2 * greedy.steps
-    assert 0 < later["host_read"] <= greedy.steps / 8 + windows
+        results = card.transcribe(clips)
+    assert (first[GRAPH], later[GRAPH], later["recipe"], later["uncaptured"], later["fallback"]) == (6, 0, 0, 0, 0)
+    usage = card._engine.usage
+    # One for each clip's language and each window's word times.
+    assert 0 < later["host_read"] <= usage.decoder.steps / 8 + len(clips) + usage.samples / 16_000
+    for actual, expected in zip(results, host.transcribe(clips), strict=True):
+        assert actual.text == expected.text and [word[:3] for word in actual.words] == [w[:3] for w in expected.words]
+    # More than one try of each window could take, and as many as the CPU's draws led to.
+    steps = usage.decoder.busy_slot_steps
+    assert later["host_draw"] == 0 and 20 * usage.samples / 16_000 < steps == host._engine.usage.decoder.busy_slot_steps
 
 
 def test_finetuning_steps_never_touch_the_host(tmp_path, steps, caplog):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -11,23 +12,24 @@ import torch
 from torch import Tensor
 from transformers import Seq2SeqTrainer
 
-from ..checkpoints import Checkpoint, warn_of_new_weights
-from ..data.audio.decoders import AudioError
-from ..data.audio.waveforms import load
-from ..data.batching.loading import FILLER, SpeechDataset
-from ..data.corpora.screening import Finding
-from ..data.text.casing import lower
-from ..data.utterance import Utterance
-from ..errors import UsageError, some_of
-from ..log import logger
-from ..models.frontend import Frontend
-from ..models.whisper.prompts import DETECT, codes_of_rows, prompt_for, take_ids_from, takes_a_language
-from ..training.seq2seq import GaudiSeq2SeqTrainingArguments
-from ..training.setup.fields import option
-from .arguments import TranscribedCorpusArguments
-from .clips import Clips, limit_durations
-from .lora import LoraArguments
-from .recipe import Labels, Recipe, score_transcripts
+from ...checkpoints import Checkpoint, warn_of_new_weights
+from ...data.audio.decoders import AudioError
+from ...data.audio.waveforms import load
+from ...data.batching.loading import FILLER, SpeechDataset
+from ...data.corpora.screening import Finding
+from ...data.utterance import Utterance
+from ...errors import UsageError, some_of
+from ...log import logger
+from ...models.frontend import Frontend
+from ...models.whisper.prompts import DETECT, codes_of_rows, prompt_for, take_ids_from, takes_a_language
+from ...training.checkpoints.store import record_to_resume
+from ...training.seq2seq import GaudiSeq2SeqTrainingArguments
+from ...training.setup.fields import option
+from ..arguments import TranscribedCorpusArguments
+from ..clips import Clips, limit_durations
+from ..lora import LoraArguments
+from ..recipe import Labels, Recipe, score_transcripts
+from .labels import LabelStyle
 
 _CLIPS_FOR_DETECTION = 8
 
@@ -56,17 +58,26 @@ class ModelArguments(LoraArguments):
 @dataclass
 class DataArguments(TranscribedCorpusArguments):
     max_duration_in_seconds: float = option(30.0, "Leave longer clips out of training.")
-    do_lower_case: bool = option(True, "Train on lower-cased text.")
+    do_lower_case: bool = option(
+        True, "Train on lower-cased text. Default: under finetune, only if it is all capitals."
+    )
     language: str | None = option(None, "Of every clip. Default: each row's, else the checkpoint's, else detected.")
     task: str = option(
         "transcribe", "translate, if the text is English and the speech is not.", choices=["transcribe", "translate"]
     )
     label_features_max_length: int | None = option(None, "No effect: labels are padded to --max_graphs lengths.")
+    timestamp_share: float = option(0.0, "Of the clips, whose labels have timestamps. Default: under finetune, 0.5.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= (self.timestamp_share or 0) <= 1:
+            raise UsageError(f"--timestamp_share is {self.timestamp_share}. Choose a share from 0 to 1.")
 
 
 class Seq2SeqRecipe(Recipe):
     arguments = (ModelArguments, DataArguments, GaudiSeq2SeqTrainingArguments)
     defaults = MappingProxyType({"logging_steps": 25, "metric_for_best_model": "wer", "learning_rate": 1e-5})
+    left_open = LabelStyle._fields
     metric_names = ("wer", "cer")
     pipeline = "automatic-speech-recognition"
     screens_evaluation = True
@@ -80,6 +91,7 @@ class Seq2SeqRecipe(Recipe):
         self.limit(clips)
         take_ids_from(self.processor.tokenizer, self.model)
         self._codes = _settle_languages(self.model, self.frontend.extractor, clips, self.data_args)
+        self._style = self._label_style(clips)
 
     def limit(self, clips: Clips) -> None:
         limit_durations(clips, self.data_args, self.frontend)
@@ -87,16 +99,37 @@ class Seq2SeqRecipe(Recipe):
     def label(self, clips: Sequence[Utterance]) -> Labels:
         config, codes = self.model.generation_config, [self._codes.get(clip.language) for clip in clips]
         prompts = {code: prompt_for(config, code, None, False)[1:] for code in set(codes)}
-        texts = [clip.text or "" for clip in clips]
-        if self.data_args.do_lower_case:
-            texts = [lower(text, code) for text, code in zip(texts, codes, strict=True)]
-        return _encode(self.processor.tokenizer, texts, [prompts[code] for code in codes])
+        return self._style.encode(
+            clips, codes, [prompts[code] for code in codes], self.processor.tokenizer, self.frontend
+        )
 
     @staticmethod
     def draft_labels(checkpoint: Checkpoint | None, clips: Sequence[Utterance]) -> Labels:
         assert checkpoint is not None
-        texts = [lower(clip.text or "", clip.language) for clip in clips]
-        return _encode(checkpoint.tokenizer(), texts, [[0] * 3] * len(clips))  # A language, a task and no timestamps.
+        tools = checkpoint.tokenizer(), checkpoint.frontend(checkpoint.config())
+        prompts = [[0] * 3] * len(clips)  # A language, a task and no timestamps.
+        return LabelStyle.suiting(clips, *tools).encode(clips, [clip.language for clip in clips], prompts, *tools)
+
+    @cached_property
+    def fixed_flags(self) -> dict[str, Any]:  # type: ignore[override]
+        return super().fixed_flags | self._style.as_flags()
+
+    def _label_style(self, clips: Clips) -> LabelStyle:
+        """As the flags say, else as the resumed run had it, else as suits the corpus."""
+        given = {name: value for name in LabelStyle._fields if (value := getattr(self.data_args, name)) is not None}
+        if (record := record_to_resume(self.output, self.args.resume_from_checkpoint)) is None:
+            usual = LabelStyle.suiting(clips.train or clips.evaluation, self.processor.tokenizer, self.frontend)
+        else:
+            usual = LabelStyle.recorded_in(record.get("flags", {}))
+            if given.get("timestamp_share", usual.timestamp_share) != usual.timestamp_share:
+                raise UsageError(
+                    f"Cannot resume: --timestamp_share was {usual.timestamp_share}, not {given['timestamp_share']}. "
+                    "Restore it, or start a new run elsewhere."
+                )
+        style = usual._replace(**given)
+        case = "are lower-cased" if style.do_lower_case else "keep their letter case"
+        logger.info("The labels %s, and %.0f%% of them have timestamps.", case, 100 * style.timestamp_share)
+        return style
 
     @staticmethod
     def misfits(clips: Sequence[Utterance], labels: Labels, frontend: Frontend) -> Iterator[Finding]:
@@ -109,11 +142,11 @@ class Seq2SeqRecipe(Recipe):
         limit, beams = args.generation_max_length or self.model.config.max_target_positions, args.generation_num_beams
         config = self.model.generation_config
         usual = prompt_for(config, next(iter(self._codes.values()), None), None, False)
-        # A row's labels begin with its prompt.
+        # A row's labels begin with its prompt, whose last token may be a timestamp.
         starts = batch["labels"][:, : len(usual) - 1].tolist()
-        prompts = [usual if min(start, default=-1) < 0 else [usual[0], *start] for start in starts]
+        prompts = [usual if min(start, default=-1) < 0 else [usual[0], *start[:-1], usual[-1]] for start in starts]
         with self.device.generating():
-            if args.is_sharded or (beams or 1) > 1:
+            if args.is_sharded:
                 options = {"max_length": limit, "num_beams": beams or 1, "synced_gpus": args.is_sharded}
                 if takes_a_language(config):
                     names = {token: name for name, token in config.lang_to_id.items()}
@@ -123,7 +156,8 @@ class Seq2SeqRecipe(Recipe):
                     features.to(args.device), force_unique_generate_call=True, **options
                 ).tolist()
             else:
-                _, rows = self.model.greedy(features, prompts, len(usual) + limit, False, filler)
+                wanted = [None if is_filler else prompt for prompt, is_filler in zip(prompts, filler, strict=True)]
+                rows = self.model.static_decoder(features, wanted, len(usual) + limit, beams or 1)
         return [self.processor.tokenizer.decode(row, skip_special_tokens=True).strip() for row in rows]
 
     def score(self, dataset: SpeechDataset, results: list[str]) -> dict[str, float]:
@@ -131,18 +165,6 @@ class Seq2SeqRecipe(Recipe):
 
 
 RECIPE = Seq2SeqRecipe
-
-
-def _encode(tokenizer: Any, texts: Sequence[str], prefixes: Sequence[Sequence[int]]) -> list[list[int]]:
-    """Whisper starts its text with a space, unless that would be a token by itself, which decoding suppresses."""
-    space = tokenizer.encode(" ", add_special_tokens=False)
-    # A text that spells a special token is still text.
-    options = {"add_special_tokens": False, "split_special_tokens": any("<|" in text for text in texts)}
-    encoded = tokenizer([f" {text}" for text in texts], **options)["input_ids"] if texts else []
-    return [
-        [*prefix, *ids[ids[:1] == space :], tokenizer.eos_token_id]
-        for prefix, ids in zip(prefixes, encoded, strict=True)
-    ]
 
 
 def _load_model(checkpoint: Checkpoint, arguments: ModelArguments) -> Any:

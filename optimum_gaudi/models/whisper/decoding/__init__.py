@@ -1,0 +1,1 @@
+"""Decoding as static functions over slots, each of which holds one window."""

@@ -1,0 +1,206 @@
+"""Pauses, fallback and word times, with a decoder whose every token is known."""
+
+import json
+import tracemalloc
+from itertools import chain, repeat
+
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given
+from hypothesis import strategies as st
+
+from optimum_gaudi import Transcriber
+from optimum_gaudi.cli import main
+from optimum_gaudi.execution.decoding import Slot
+from optimum_gaudi.inference.jobs.formats import cues
+from optimum_gaudi.inference.whisper.passages import spoken_passages
+
+from ...whisper import IDS, script
+from . import oracle
+from .oracle import RATE, spoken, words_in
+
+MEETING = (12, "abcdef", 0.5, "gh", 20, "i", 3, "jklmnopqrstuvwxyz" * 2, 1.8, "abc", 9)
+SAID = " ".join("".join(part for part in MEETING if isinstance(part, str)))
+
+
+def load(whisper, **options):
+    return Transcriber.from_pretrained(whisper, device="cpu", dtype="float32", **{"language": "en"} | options)
+
+
+@given(
+    st.lists(st.sampled_from(["a", "bcd", "efghijklmnop", 0.3, 1.7, 2.5, 11]), min_size=1, max_size=9), st.booleans()
+)
+def test_passages_fit_the_window_and_hold_every_word_whole_and_at_its_time(parts, joins):
+    audio, starts = spoken(*parts)
+    found = []
+    for passage in spoken_passages(np.array_split(audio, 7), 5 * RATE, len(audio) <= 5 * RATE, joins):
+        samples = passage.peek(10**9)
+        assert len(samples) <= 5 * RATE and words_in(samples) and (joins or not passage.has_long_pause)
+        found += [(passage.in_clip(round(start * RATE)) / RATE, end - start) for _, start, end in words_in(samples)]
+    assert np.allclose(np.reshape(found, (-1, 2)), np.reshape([(start, 0.4) for start in starts], (-1, 2)))
+
+
+def test_memory_does_not_grow_with_speech_or_with_silence():
+    def peak(minutes):
+        speech, silence = spoken("abcdefgh", 1)[0], np.zeros(5 * RATE, np.float32)
+        blocks = (each.copy() for each in chain(repeat(speech, 6 * minutes), repeat(silence, 6 * minutes)))
+        tracemalloc.start()
+        assert sum(1 for _ in spoken_passages(blocks, 30 * RATE, False, True)) >= minutes
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(20) < 1.2 * peak(4)
+
+
+@pytest.mark.parametrize("mode", ["segments", "words", "no alignment heads"])
+def test_no_cue_spans_a_long_pause_and_the_skipped_time_is_told(whisper, monkeypatch, mode):
+    transcriber, (audio, starts) = load(whisper, word_timestamps=mode == "words"), spoken(*MEETING)
+    if mode == "no alignment heads":
+        transcriber.model.generation_config.alignment_heads = None
+        transcriber = Transcriber(
+            transcriber.model, transcriber.feature_extractor, transcriber.tokenizer, language="en"
+        )
+    seen = oracle.install(monkeypatch, transcriber.tokenizer)
+    result = transcriber.transcribe(audio)
+    assert result.text == SAID and result.duration == len(audio) / RATE
+    assert result.skipped == pytest.approx(12 + 20 + 3 + 9 - 6 * 0.4, abs=0.5)
+    assert result.skipped == pytest.approx(result.duration - sum(len(each) for _, each in seen) / RATE)
+    times = iter(starts)
+    for cue in cues(result):
+        own = [next(times) for _ in " ".join(cue.lines).split()]
+        assert cue.start == pytest.approx(own[0], abs=0.15) and np.diff(own).max(initial=0) < 1.5
+        assert own[-1] + 0.3 < cue.end < own[-1] + 1.1
+    assert [word.word for word in result.words] == (SAID.split() if mode == "words" else [])
+    for word, start in zip(result.words, starts, strict=False):
+        assert word[1:] == pytest.approx((start, start + 0.4, 0.75), abs=0.09)
+
+
+def test_a_short_clip_is_heard_whole_unless_most_of_it_is_silent(whisper, monkeypatch):
+    transcriber, detected = load(whisper, language=None), []
+    seen = oracle.install(monkeypatch, transcriber.tokenizer)
+    monkeypatch.setattr(Slot, "with_language", lambda slot, prompt: detected.append(slot.audio) or prompt)
+    clips = [spoken(1, "ab", 3, "c", 2)[0], spoken(8, "d")[0], np.zeros(RATE), np.zeros(40 * RATE), np.zeros(0)]
+    results = transcriber.transcribe(clips)
+    assert [(each.text, round(each.skipped)) for each in results] == [
+        ("a b c", 0),
+        ("d", 8),
+        ("", 1),
+        ("", 40),
+        ("", 0),
+    ]
+    assert np.array_equal(seen[0][1], clips[0]) and not seen[0][0].timestamps
+    assert len(detected) == 2 and words_in(detected[1])[0][1] < 0.5
+
+
+def test_speech_after_the_last_timestamp_is_heard_again_from_the_pause_before_it(whisper, monkeypatch):
+    transcriber = load(whisper)
+
+    def stops_late_after_a_segment(tokens, request):
+        return [*tokens[:9], tokens[10] + 0.2] if len(tokens) > 10 else tokens
+
+    seen = oracle.install(monkeypatch, transcriber.tokenizer, edit=stops_late_after_a_segment)
+    assert transcriber(spoken("abcd", 0.5, "efgh", 12)[0]) == "a b c d e f g h" and len(seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("replies", "temperature", "kept"),
+    [
+        (["good"], None, 0),
+        (["repeats", "unsure", "good"], None, 2),
+        (["repeats", "very unsure", "unsure", "very unsure"], [0, 0.3, 0.6, 0.9], 2),
+        (["silent"], None, None),
+        (["sure, though silent"], None, 0),
+        (["silent"], 0, 0),
+        (["repeats"], [0.7], 0),
+    ],
+)
+def test_a_window_that_fails_is_tried_again_hotter(whisper, monkeypatch, replies, temperature, kept):
+    transcriber, requests = load(whisper, temperature=temperature), []
+    kinds = {
+        "unsure": {"avg_logprob": -1.1},
+        "very unsure": {"avg_logprob": -2.0},
+        "silent": {"avg_logprob": -1.1, "no_speech_prob": 0.7},
+        "sure, though silent": {"no_speech_prob": 0.7},
+    }
+
+    def write(audio, request):
+        reply = replies[len(requests)]
+        text = str(len(requests)) * (60 if reply == "repeats" else 1)
+        requests.append(request)
+        return transcriber.tokenizer.encode(text, add_special_tokens=False), kinds.get(reply, {})
+
+    script(monkeypatch, write)
+    result = transcriber.transcribe(spoken("ab")[0])
+    assert len({request.seed for request in requests}) == len(replies)
+    expected = [0, 0.2, 0.4] if temperature is None else np.ravel(temperature).tolist()
+    assert [request.temperature for request in requests] == expected[: len(replies)]
+    assert (result.text[:1], result.skipped) == (("", 1) if kept is None else (str(kept), 0))
+    for segment in result.segments:
+        assert (segment.temperature, segment.compression_ratio > 2.4) == (expected[kept], replies[kept] == "repeats")
+        assert segment.avg_logprob == kinds.get(replies[kept], {}).get("avg_logprob", -0.1)
+        assert tuple(segment) == (result.text, 0, 1)
+
+
+def test_the_command_gives_every_window_the_prompt_and_reports_what_it_skipped(whisper, monkeypatch, tmp_path, caplog):
+    tokenizer = load(whisper).tokenizer
+    seen = oracle.install(monkeypatch, tokenizer)
+    soundfile.write(tmp_path / "meeting.wav", spoken(*MEETING)[0], RATE)
+    soundfile.write(tmp_path / "empty room.wav", np.zeros(RATE), RATE)
+    command = [
+        "transcribe",
+        *map(str, sorted(tmp_path.iterdir())),
+        f"--model={whisper}",
+        f"--output={tmp_path}/o.jsonl",
+    ]
+    command += ["--word_timestamps", "--prompt", "Hi <|en|>\n", "--hotwords", "Ab c, D", "D", "--temperature", "0,0.5"]
+    assert main(command) == 0
+    assert len(seen) > 2 and {request.context[0] for request, _ in seen} == {IDS["startofprev"]}
+    assert {tokenizer.decode(request.context[1:], skip_special_tokens=True) for request, _ in seen} == {
+        " Ab c, D. Hi <|en|>"
+    }
+    silent, row = map(json.loads, (tmp_path / "o.jsonl").read_text().splitlines())
+    assert (silent["text"], silent["skipped"], row["text"]) == ("", 1, SAID)
+    assert set(row["words"][0]) == {"word", "start", "end", "confidence"}
+    assert {"avg_logprob", "compression_ratio", "no_speech_prob", "temperature"} < set(row["segments"][0])
+    assert f"{row['skipped'] + 1:.1f} s of" in caplog.text and "No speech was found in empty room" in caplog.text
+    assert main(command) == 0 and main([*command, "--beam_size=2"]) == main([*command, "--no_vad"]) == 2
+
+
+@pytest.mark.parametrize("vad", [True, False])
+def test_a_file_that_breaks_midway_harms_no_neighbour(whisper, monkeypatch, tmp_path, capsys, vad):
+    oracle.install(monkeypatch, load(whisper).tokenizer)
+    broken = np.append(spoken("abcdefgh" * 20)[0], np.nan)
+    for name, audio in (("a", spoken("ab", 20, "c")[0]), ("b", broken), ("c", spoken("d")[0])):
+        soundfile.write(tmp_path / f"{name}.wav", audio, RATE, "FLOAT")
+    assert main(["transcribe", str(tmp_path), f"--model={whisper}", *["--no_vad"] * (not vad)]) == 1
+    assert [line.split("\t")[1] for line in capsys.readouterr().out.splitlines()] == ["a b c", "d"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--temperature", "-1"], "numbers from 0 to 2"),
+        (["--temperature", "nan"], "numbers from 0 to 2"),
+        (["--temperature", "0,2"], "ambiguous"),
+        (["--temperature", "0", "a.wav"], "Name the inputs before this flag"),
+        (["--beam_size=0"], "from 1 to 32"),
+        (["--beam_size=3", "--temperature=0.5"], "only at temperature 0"),
+        (["--prompt", "word " * 100_000], "more than the 59 tokens"),
+        *(([flag], "does not apply to a CTC model") for flag in ("--no_vad", "--temperature=0", "--prompt=a")),
+    ],
+    ids=lambda each: str(each)[:30],
+)
+def test_a_bad_option_gets_one_line(whisper, checkpoint, corpus, capsys, flags, message):
+    model = checkpoint if "CTC" in message else whisper
+    assert main(["transcribe", str(corpus / "clip00.wav"), f"--model={model}", *flags]) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("heads", [None, [[7, 0]]])
+def test_word_times_need_heads_that_fit_the_model(whisper, heads):
+    loaded = load(whisper)
+    loaded.model.generation_config.alignment_heads = heads
+    with pytest.raises(ValueError, match="alignment_heads"):
+        Transcriber(loaded.model, loaded.feature_extractor, loaded.tokenizer, word_timestamps=True)
