@@ -15,6 +15,7 @@ from optimum_gaudi.tools.benchmark.work import forward_flops
 from optimum_gaudi.tools.benchmark.workload import BenchmarkOptions, Workload
 
 from ..helpers import stock_model
+from ..whisper import write_whisper
 
 
 def test_the_count_of_arithmetic_is_torchs():
@@ -46,7 +47,7 @@ def test_every_contender_gets_the_same_clips_and_the_report_is_saved(
     assert main([*command, "--json", str(tmp_path / "report.json")]) == 0
     report = json.loads((tmp_path / "report.json").read_text())
     rows = {row["name"]: row for phase in ("transcription", "training") for row in report[phase]["contenders"]}
-    assert len(rows) == (2 if processes else 9) and set(report["absent"]) == set(transcription.RUNTIMES)
+    assert len(rows) == (2 if processes else 9) and set(report["absent"]) == set(transcription.RUNTIMES) & set(transcription.CONTENDERS)
     assert all(len(row["rounds"]) == 2 and row["peak_memory_mb"] > 0 for row in rows.values())
     assert rows["optimum_gaudi fp32"]["wer"] == rows["stock fp32"]["wer"] > 0
     assert "Without OpenVINO bf16: it is not installed" in capsys.readouterr().out
@@ -88,3 +89,18 @@ def test_a_peer_gets_its_fastest_int8_setting_that_keeps_the_wer(checkpoint, tmp
     Faulty.int8_exceptions = Faulty.int8_exceptions[:2]
     with pytest.raises(ArithmeticError, match="no setting kept its WER"):
         _fastest_int8(Faulty, workload)
+
+
+def test_whisper_is_measured_on_clips_and_on_one_long_recording(corpus, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(rounds, "matmul_peak", lambda *_: 1e9)
+    monkeypatch.setattr(CpuBackend, "has_one_process", True)
+    monkeypatch.setattr(transcription, "find_spec", lambda _: None)
+    model = write_whisper(tmp_path / "model", untimed=False, max_target_positions=12)
+    command = ["benchmark", str(corpus), f"--model={model}", "--clips=2", "--rounds=1", "--minutes=0.02", "--device=cpu"]
+    assert main([*command, "--language=en", "--contenders", "fp32", "batched", f"--json={tmp_path / 'r.json'}"]) == 0
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (report["transcription"]["clips"], report["recording"]["clips"], "training" in report) == (2, 1, False)
+    assert [row["name"] for row in report["recording"]["contenders"]] == ["optimum_gaudi fp32", "stock fp32"]
+    assert 1.2 <= report["recording"]["audio_seconds"] < 2.5
+    assert "Without faster-whisper int8, batched: it is not installed" in capsys.readouterr().out
+    assert main([*command, "--only=training"]) == 2

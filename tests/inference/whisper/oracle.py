@@ -11,7 +11,7 @@ RATE, WORD_SECONDS = 16_000, 0.4
 
 
 def spoken(*parts):
-    """Letters, each a word with a short gap after it, and the seconds of pauses. Returns audio and each word's start."""
+    """Letters, each a word with a short gap after it, and seconds of pause. Returns audio and each word's start."""
     pieces, starts = [], []
     for part in parts:
         for letter in part if isinstance(part, str) else ():

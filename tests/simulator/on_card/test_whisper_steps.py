@@ -1,6 +1,7 @@
 """What Whisper asks of the card, counted."""
 
 import numpy as np
+import pytest
 from simulated_gaudi.card import watch
 from simulated_gaudi.settings import is_lazy
 
@@ -8,6 +9,8 @@ from optimum_gaudi import Transcriber
 
 from ...hardware.helpers import UNGRAPHED
 from ...helpers import finetune, write_corpus
+from ...inference.whisper.test_voice import audio_of
+from ...test_real_speech import clips
 from ...whisper import NOISE, write_whisper
 
 GRAPH = "capture" if is_lazy() else "dynamo_graph"
@@ -17,16 +20,16 @@ def test_long_and_short_clips_with_every_option_capture_nothing_and_give_the_cpu
     options = {"batch_size": 3, "beam_size": 2, "hotwords": "ab", "word_timestamps": True, "temperature": [0, 0.5]}
     model = write_whisper(tmp_path, untimed=False, max_target_positions=24, init_std=0.3)
     card, host = (Transcriber.from_pretrained(model, device=on, dtype="float32", **options) for on in ("hpu", "cpu"))
-    clips = [np.random.default_rng(length).normal(0, 0.1, length) for length in (9000, 2777, 21_000, 16_000)]
+    audio = [np.random.default_rng(length).normal(0, 0.1, length) for length in (9000, 2777, 21_000, 16_000)]
     with watch() as first:
         card(np.zeros(100))
     with watch() as later:
-        results = card.transcribe(clips)
+        results = card.transcribe(audio)
     assert (first[GRAPH], later[GRAPH], later["recipe"], later["uncaptured"], later["fallback"]) == (6, 0, 0, 0, 0)
     usage = card._engine.usage
     # One for each clip's language and each window's word times.
-    assert 0 < later["host_read"] <= usage.decoder.steps / 8 + len(clips) + usage.samples / 16_000
-    for actual, expected in zip(results, host.transcribe(clips), strict=True):
+    assert 0 < later["host_read"] <= usage.decoder.steps / 8 + len(audio) + usage.samples / 16_000
+    for actual, expected in zip(results, host.transcribe(audio), strict=True):
         assert actual.text == expected.text and [word[:3] for word in actual.words] == [w[:3] for w in expected.words]
     # More than one try of each window could take, and as many as the CPU's draws led to.
     steps = usage.decoder.busy_slot_steps
@@ -42,3 +45,15 @@ def test_finetuning_steps_never_touch_the_host(tmp_path, steps, caplog):
     )
     assert not any(step[name] for step in steps for name in ("host_read", "host_draw", "mask_write", "fallback", GRAPH))
     assert "after warm-up" not in caplog.text
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not is_lazy(), reason="both modes fill their slots alike")
+def test_an_hour_of_speech_keeps_the_slots_busy(speech):
+    transcriber = Transcriber.from_pretrained("openai/whisper-base", language="en", dtype="float32")
+    transcriber(np.zeros(100))
+    with watch() as later:
+        result = transcriber.transcribe(np.concatenate(list(map(audio_of, clips(speech / "librispeech-mp3")[0]))))
+    counts = transcriber._engine.usage.decoder
+    print(counts, len(result.text.split()), "words")
+    assert later[GRAPH] == later["recipe"] == 0 and counts.busy_slot_steps > 0.8 * counts.slot_steps
