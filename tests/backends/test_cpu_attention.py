@@ -80,7 +80,7 @@ def test_it_runs_only_where_torchs_kernel_is_slow(dtype, vendor, avx512, amx, ch
 @torch.no_grad()
 def test_a_decoders_attention_over_transposed_keys_or_its_cache_is_float64s(dtype, queries):
     query, key, value = (torch.randn(3, 2, length, 16).to(dtype) for length in (queries, 70, 70))
-    kernels, mask = CpuKernels(), torch.rand(3, 1, queries, 70) > 0.3
+    kernels, mask = select_backend("cpu").kernels, torch.rand(3, 1, queries, 70) > 0.3
     for keys, given in ((key.mT.contiguous().mT, None), (key, mask)):
         expected = torch.nn.functional.scaled_dot_product_attention(query.double(), key.double(), value.double(), given)
         actual = kernels.attention(query, keys, value, given, 0.0, None, False, KernelOptions())

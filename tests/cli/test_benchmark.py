@@ -47,7 +47,9 @@ def test_every_contender_gets_the_same_clips_and_the_report_is_saved(
     assert main([*command, "--json", str(tmp_path / "report.json")]) == 0
     report = json.loads((tmp_path / "report.json").read_text())
     rows = {row["name"]: row for phase in ("transcription", "training") for row in report[phase]["contenders"]}
-    assert len(rows) == (2 if processes else 9) and set(report["absent"]) == set(transcription.RUNTIMES) & set(transcription.CONTENDERS)
+    assert len(rows) == (2 if processes else 9) and set(report["absent"]) == set(transcription.RUNTIMES) & set(
+        transcription.CONTENDERS
+    )
     assert all(len(row["rounds"]) == 2 and row["peak_memory_mb"] > 0 for row in rows.values())
     assert rows["optimum_gaudi fp32"]["wer"] == rows["stock fp32"]["wer"] > 0
     assert "Without OpenVINO bf16: it is not installed" in capsys.readouterr().out
@@ -96,7 +98,15 @@ def test_whisper_is_measured_on_clips_and_on_one_long_recording(corpus, tmp_path
     monkeypatch.setattr(CpuBackend, "has_one_process", True)
     monkeypatch.setattr(transcription, "find_spec", lambda _: None)
     model = write_whisper(tmp_path / "model", untimed=False, max_target_positions=12)
-    command = ["benchmark", str(corpus), f"--model={model}", "--clips=2", "--rounds=1", "--minutes=0.02", "--device=cpu"]
+    command = [
+        "benchmark",
+        str(corpus),
+        f"--model={model}",
+        "--clips=2",
+        "--rounds=1",
+        "--minutes=0.02",
+        "--device=cpu",
+    ]
     assert main([*command, "--language=en", "--contenders", "fp32", "batched", f"--json={tmp_path / 'r.json'}"]) == 0
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["transcription"]["clips"], report["recording"]["clips"], "training" in report) == (2, 1, False)

@@ -88,8 +88,12 @@ def test_finetuning_keeps_case_punctuation_and_times(speech, tmp_path):
     finetune(REAL_WHISPER, speech / "formats/common_voice/en", tmp_path, device="cpu", logging_steps=10, **flags)
     losses = [float(loss) for loss in re.findall(r'"loss": ([\d.e-]+)', (tmp_path / "trainer_state.json").read_text())]
     said = (speech / "long/columbia.txt").read_text()
-    before, after = (load(name, language="en").transcribe(speech / "long/columbia.ogg") for name in (REAL_WHISPER, tmp_path))
-    rates, marks = zip(*((wer(said, each.text), len(re.findall(r"[.?!](?!\S)", each.text))) for each in (before, after)), strict=True)
+    before, after = (
+        load(name, language="en").transcribe(speech / "long/columbia.ogg") for name in (REAL_WHISPER, tmp_path)
+    )
+    rates, marks = zip(
+        *((wer(said, each.text), len(re.findall(r"[.?!](?!\S)", each.text))) for each in (before, after)), strict=True
+    )
     spans = [sum(end - start for _, start, end in each.segments) for each in (before, after)]
     print(losses[0], losses[-1], rates, marks, spans, [sum(map(str.isupper, each.text)) for each in (before, after)])
     assert losses[-1] < losses[0] / 2 and rates[1] <= rates[0] + 0.03 and marks[1] >= 0.8 * marks[0]
