@@ -1,12 +1,13 @@
 """Time and peak memory as the input grows tenfold. Each measurement is a process of its own.
 
 Usage: python benchmarks/scaling.py planning|folder
-       python benchmarks/scaling.py corpus|long CORPUS MODEL
+       python benchmarks/scaling.py corpus CORPUS MODEL
+       python benchmarks/scaling.py long CORPUS MODEL [MINUTES [FLAG...]]
 
 planning: from a CSV manifest of 100,000 and 1,000,000 rows with durations to a bucket plan.
 folder:   the same from a folder of 10,000 and 100,000 clips with a .txt beside each, whose headers are read.
 corpus:   one epoch of finetune, and evaluate, on 40 clips of CORPUS and on the same listed ten times.
-long:     transcribe on the clips of CORPUS joined into 6 minutes and into an hour.
+long:     transcribe on the clips of CORPUS joined into MINUTES (6) and into ten times as many.
 """
 
 import csv
@@ -96,14 +97,15 @@ def corpus(scratch: Path, data: str, model: str) -> None:
     compare("evaluate", *evaluation)
 
 
-def long(scratch: Path, data: str, model: str) -> None:
+def long(scratch: Path, data: str, model: str, shorter: str = "6", *flags: str) -> None:
     clips, results = Corpus.open(data, ReadOptions()).select(), []
-    for minutes in (6, 60):
+    for minutes in (int(shorter), 10 * int(shorter)):
         with soundfile.SoundFile(scratch / "long.flac", "w", 16_000, 1) as file:
             for clip in itertools.takewhile(lambda _, end=minutes * 960_000: file.frames < end, itertools.cycle(clips)):
                 file.write(load(clip, 16_000)[: minutes * 960_000 - file.frames])
         output = scratch / f"{minutes}.jsonl"
-        results.append(measure(*COMMAND, "transcribe", scratch / "long.flac", "--model", model, "--output", output))
+        command = ["transcribe", scratch / "long.flac", "--model", model, "--output", output, *flags]
+        results.append(measure(*COMMAND, *command))
         assert json.loads(output.read_text())["duration"] == 60 * minutes
     compare("transcribe", *results)
 
