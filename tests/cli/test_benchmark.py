@@ -8,8 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from optimum_gaudi.backends import CpuBackend
 from optimum_gaudi.cli import main
+from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 from optimum_gaudi.data.utterance import Utterance
-from optimum_gaudi.tools.benchmark import rounds, transcription
+from optimum_gaudi.tools.benchmark import rounds, transcription, whisper
 from optimum_gaudi.tools.benchmark.runtimes import Runtime, _fastest_int8
 from optimum_gaudi.tools.benchmark.work import forward_flops
 from optimum_gaudi.tools.benchmark.workload import BenchmarkOptions, Workload
@@ -114,3 +115,10 @@ def test_whisper_is_measured_on_clips_and_on_one_long_recording(corpus, tmp_path
     assert 1.2 <= report["recording"]["audio_seconds"] < 2.5
     assert "Without faster-whisper int8, batched: it is not installed" in capsys.readouterr().out
     assert main([*command, "--only=training"]) == 2
+
+
+def test_the_recordings_length_outlasts_its_file(corpus, tmp_path):
+    clips = Corpus.open(corpus, ReadOptions()).select()
+    recording = whisper.joined(clips, 10, tmp_path / "all.wav")
+    (tmp_path / "all.wav").unlink()
+    assert recording.duration == pytest.approx(sum(clip.duration for clip in clips))

@@ -77,4 +77,7 @@ def joined(clips: Sequence[Utterance], minutes: float, file: Path) -> Utterance:
     with soundfile.SoundFile(file, "w", RATE, 1, "PCM_16") as recording:
         for clip in clips[:count]:
             recording.write(load(clip, RATE))
-    return Utterance(file.stem, str(file), text=" ".join(clip.text or "" for clip in clips[:count]))
+    text = " ".join(clip.text or "" for clip in clips[:count])
+    whole = Utterance(file.stem, str(file), text, stated_duration=recording.frames / RATE)
+    whole.trust_stated_duration()  # The report is made when the file is gone.
+    return whole
