@@ -9,10 +9,18 @@ EXTRAS = {
     "datasets": ["datasets>=3"],
     "lora": ["peft>=0.15"],
     "plot": ["matplotlib"],
+    "serve": ["fastapi>=0.115", "langcodes>=3.4", "prometheus-client", "python-multipart>=0.0.18", "uvicorn>=0.30"],
     "tensorboard": ["tensorboard"],
     "video": [],  # PyAV comes with the package. The name still installs.
 }
-TEST = [*(package for extra in EXTRAS.values() for package in extra), "hypothesis", "pytest", "pytest-xdist", "scipy"]
+TEST = [
+    *(package for extra in EXTRAS.values() for package in extra),
+    "hypothesis",
+    "openai",
+    "pytest",
+    "pytest-xdist",
+    "scipy",
+]
 
 setup(
     name="optimum-gaudi",

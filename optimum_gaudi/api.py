@@ -11,8 +11,11 @@ from .bridge_environment import export, variables_for
 from .checkpoints import Checkpoint
 from .data.corpora.corpus import ReadOptions
 from .errors import UsageError
-from .inference.jobs import commands
+from .inference.jobs import accuracy, evaluation
+from .inference.jobs.commands import transcribing
+from .inference.jobs.crew import Model
 from .inference.transcriber import Transcriber
+from .inference.vectors.loading import Loader
 from .recipes import recipe_for
 
 _Model = str | os.PathLike[str] | Transcriber
@@ -52,12 +55,14 @@ def evaluate(
     audio_root: str | None = None,
     channel: int | None = None,
     layout: str | None = None,
+    label_column_name: str | None = None,
 ) -> dict[str, Any]:
-    """What `optimum-gaudi evaluate --json` prints, for one model or a list of them.
+    """What `optimum-gaudi evaluate --json` prints, for one model or a list of them, or for one classifier.
 
     `data` may also be a `Dataset` or `DatasetDict`. To choose a device or a language, pass a `Transcriber`.
     """
-    if not (models := list(model) if isinstance(model, list | tuple) else [model]):
+    models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+    if not models:
         raise UsageError("The list of models is empty. Give at least one.")
     options = ReadOptions(
         audio_column=audio_column_name,
@@ -66,11 +71,16 @@ def evaluate(
         audio_root=audio_root,
         channel=channel,
         layout=layout,
+        label_column=label_column_name,
     )
-    return commands.evaluate(data, list(map(_to_load, models)), options, split=split, normalization=normalization)
+    names = [os.fspath(each) for each in models if not isinstance(each, Transcriber)]
+    if accuracy.is_classifier(names, len(models)):
+        classifier = Model(names[0], partial(Loader(names[0]).classifier, 1))
+        return accuracy.evaluate_classifier(data, classifier, options, split=split)
+    return evaluation.evaluate(data, list(map(_to_load, models)), options, split=split, normalization=normalization)
 
 
-def _to_load(model: Any) -> commands.Model:
+def _to_load(model: Any) -> Model:
     if isinstance(model, Transcriber):
-        return commands.Model(model.model.name_or_path or type(model.model).__name__, lambda: model)
-    return commands.Model(os.fspath(model), partial(Transcriber.from_pretrained, model))
+        return Model(model.model.name_or_path or type(model.model).__name__, lambda: model._engine)
+    return Model(os.fspath(model), partial(transcribing, model))

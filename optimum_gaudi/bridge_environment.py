@@ -34,6 +34,14 @@ def export(variables: Mapping[str, str]) -> None:
     os.environ.update(variables)
 
 
+def choose_card(local_rank: int) -> None:
+    """Among HABANA_VISIBLE_MODULES, before the first use of the device. Without that, the bridge takes any free one."""
+    if (modules := os.environ.get("HABANA_VISIBLE_MODULES")) and "HLS_MODULE_ID" not in os.environ:
+        if local_rank >= len(modules.split(",")):
+            raise UsageError(f"HABANA_VISIBLE_MODULES is {modules}. Start no more processes here than it has cards.")
+        os.environ["HLS_MODULE_ID"] = modules.split(",")[local_rank].strip()
+
+
 def export_autocast_lists(bf16_ops: Sequence[str], fp32_ops: Sequence[str]) -> None:
     """Replace the bridge's built-in autocast lists, unless the environment already names files with these ops."""
     lists = {"PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST": bf16_ops, "PT_HPU_AUTOCAST_FP32_OPS_LIST": fp32_ops}

@@ -10,7 +10,8 @@ from transformers import AutoFeatureExtractor, Wav2Vec2ForCTC, WhisperForConditi
 from optimum_gaudi import Transcriber, adapt_model
 from optimum_gaudi.backends import select_backend
 from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
-from optimum_gaudi.inference.jobs.commands import Model, evaluate
+from optimum_gaudi.inference.jobs.crew import Model
+from optimum_gaudi.inference.jobs.evaluation import evaluate
 from optimum_gaudi.models.frontend import normalize
 
 from .helpers import REAL_MODEL, read_all, stock_transcripts
@@ -58,7 +59,7 @@ def test_logits_of_padded_telephone_audio_equal_stocks(speech):
 
 def test_every_real_format_and_layout_is_scored(speech):
     formats, transcriber = speech / "formats", Transcriber.from_pretrained(REAL_MODEL, device="cpu")
-    models = [Model(REAL_MODEL, lambda: transcriber)]
+    models = [Model(REAL_MODEL, lambda: transcriber._engine)]
     for name, options, count, worst_wer in (
         ("audio", {}, 12, 0.6),
         ("common_voice", {}, 50, 0.4),

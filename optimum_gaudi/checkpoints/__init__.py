@@ -47,6 +47,11 @@ class Checkpoint:
     def port(self, config: Any = None) -> Port:
         return port_for(config or self.config(), self.name)
 
+    def task(self) -> Task | None:
+        """That of the head which it was saved with."""
+        port = self.port(config := self.config())
+        return next((task for task in port.tasks if port.has_head(config, task)), None)
+
     def frontend(self, config: Any) -> Frontend:
         return self.port(config).frontend(config, self.feature_extractor())
 

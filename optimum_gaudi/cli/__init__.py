@@ -10,7 +10,7 @@ from importlib import import_module
 
 from ..errors import UsageError
 from ..version import __version__
-from . import benchmark, calibrate, check, doctor, finetune, transcription
+from . import benchmark, calibrate, check, doctor, evaluate, finetune, jobs, serve
 from .parser import Parser, add_bridge_flags, apply_bridge_flags
 from .training_help import main_flags
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A narrow locale, or a file name in no encoding, must not stop a job.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _run(list(sys.argv[1:] if argv is None else argv))
+        return _run(list(sys.argv[1:] if argv is None else argv), is_the_process=argv is None)
     except UsageError as error:
         print(f"optimum-gaudi: error: {error}", file=sys.stderr)
         return 2
@@ -31,15 +31,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _run(argv: list[str]) -> int:
+def _run(argv: list[str], is_the_process: bool) -> int:
+    """A program that passes arguments may be one rank of a job of its own, which a command must not join."""
     parser = Parser(prog="optimum-gaudi", description="Fine-tune and run speech models on Intel Gaudi, CUDA or a CPU.")
     parser.add_argument("--version", action="version", version=f"optimum-gaudi {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for name in finetune.SUMMARIES:
         add_bridge_flags(finetune.add_command(commands, name))
     for add_command in (
-        transcription.add_transcribe,
-        transcription.add_evaluate,
+        jobs.add_transcribe,
+        evaluate.add_command,
+        serve.add_command,
+        jobs.add_classify,
+        jobs.add_embed,
         calibrate.add_command,
         check.add_command,
         doctor.add_command,
@@ -55,7 +59,7 @@ def _run(argv: list[str]) -> int:
     if {"-h", "--help"} & set(rest):
         print(main_flags(options.command, finetune.SUMMARIES[options.command]))
         return 0
-    options.rest = rest
+    options.rest, options.is_the_process = rest, is_the_process
     apply_bridge_flags(options)
     with _without_collecting():
         if options.command in finetune.SUMMARIES:

@@ -40,6 +40,7 @@ def read_options(options: argparse.Namespace) -> Any:
         needs="text" if "text_column_name" in options else None,
         audio_column=options.audio_column_name,
         text_column=getattr(options, "text_column_name", None),
+        label_column=getattr(options, "label_column_name", None),
         audio_root=options.audio_root,
         channel=None if options.channel == EACH else options.channel,
         layout=options.layout,

@@ -22,6 +22,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **options)
 
 
+def path_of(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def add_bridge_flags(parser: Parser) -> None:
     parser.flag("device", choices=["auto", "hpu", "cuda", "cpu"], default="auto", help="default: the best one present")
     parser.flag("hpu_mode", choices=["lazy", "eager"], help="lazy replays HPU graphs; eager uses torch.compile")

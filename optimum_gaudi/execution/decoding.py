@@ -40,18 +40,19 @@ class Slot:
     position: int
     """The furthest that it can have got."""
 
-    def __init__(self, batch: "Batch", index: int) -> None:
-        self._batch, self.index = batch, index
+    def __init__(self, batch: "Batch", index: int, owner: object) -> None:
+        self._batch, self.index, self.owner = batch, index, owner
 
     def hear(self, features: Tensor) -> None:
         """`[1, bins, frames]`."""
         self._batch.run("encode", self.index, features.to(self._batch.state.model.dtype))
 
-    def with_language(self, prompt: Sequence[int]) -> list[int]:
-        """`prompt`, with what the window sounds like in the place of DETECT."""
+    def with_language(self, prompt: Sequence[int], among: Sequence[int] = ()) -> list[int]:
+        """`prompt`, with what the window sounds like in the place of DETECT: one of the tokens `among`, or any."""
         if DETECT not in prompt:
             return list(prompt)
-        (language,) = self._batch.read(self._batch.run("detect", self.index, torch.tensor([prompt[:1]]))).tolist()
+        scores = self._batch.read(self._batch.run("detect", self.index, torch.tensor([prompt[:1]]))).numpy()[0]
+        language = max(among, key=scores.__getitem__) if among else int(scores.argmax())
         return [language if token == DETECT else token for token in prompt]
 
     def align(self, prompt: Sequence[int], text: Sequence[int], frames: int) -> tuple[Tensor, Tensor]:
@@ -88,11 +89,16 @@ class Batch:
     def is_busy(self) -> bool:
         return bool(self._busy)
 
-    def start(self, task: Task) -> None:
+    def start(self, task: Task, owner: object = None) -> None:
         """In a free slot, and as far as its first request."""
-        slot = Slot(self, min(set(range(self._size)) - self._busy.keys()))
+        slot = Slot(self, min(set(range(self._size)) - self._busy.keys()), owner)
         slot.writing, self._busy[slot.index] = task(slot), slot
         self._resume(slot, None)
+
+    def drop(self, owner: object) -> None:
+        """End the tasks that were started for `owner`."""
+        for slot in [slot for slot in self._busy.values() if slot.owner is owner]:
+            self._busy.pop(slot.index).writing.close()
 
     def advance(self) -> None:
         """Take some steps, and let each task whose text has ended go on."""

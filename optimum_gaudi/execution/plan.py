@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
-from ..backends import Backend
+import torch
+
+from ..backends import Backend, select_backend
+from ..backends.cuda import check_graphs_on
+from ..errors import UsageError
 from .float_layers import FloatLayers
 
 DEFAULT_MAX_GRAPHS = 32
@@ -27,6 +31,16 @@ class ExecutionPlan:
         """Graphs in a card's lazy mode, the compiler in its eager mode, and plain calls elsewhere."""
         compiled = backend.needs_static_shapes and not backend.lazy
         return cls(backend, backend.lazy and training, backend.lazy, compiled)
+
+    @classmethod
+    def for_inference(cls, device: torch.device, graphs: bool, cuda_graphs: bool) -> "ExecutionPlan":
+        backend = select_backend(device.type)
+        if not cuda_graphs:
+            return cls.best_for(backend, training=False) if graphs else cls(backend)
+        if not graphs:
+            raise UsageError("--cuda_graphs and --no_graphs contradict each other. Drop one of them.")
+        check_graphs_on(device)
+        return cls(backend, inference_graphs=True)
 
     @property
     def is_static(self) -> bool:

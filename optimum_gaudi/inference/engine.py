@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cache, partial
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
@@ -11,13 +12,14 @@ from ..data.audio.decoders import AudioError
 from ..data.audio.waveforms import Clip, Waveform, sample_count
 from ..data.batching.buckets import Shape
 from ..data.batching.loading import SpeechDataset
+from ..errors import UsageError
 from ..execution.decoding import Counts
 from ..execution.runner import Runner
 from ..log import logger
 from ..models.frontend import Frontend
-from .transcript import Transcript
 
 STATIC_ROWS = 8
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -36,22 +38,30 @@ class Usage:
         self.samples += shape.rows * shape.samples
         self.shapes.add((shape.rows, shape.samples))
 
+    def add(self, other: "Usage") -> None:
+        self.real_samples += other.real_samples
+        self.samples += other.samples
+        self.shapes |= other.shapes
+        self.decoder = Counts(*map(sum, zip(astuple(self.decoder), astuple(other.decoder), strict=True)))
 
-class Engine:
+
+class Engine(Generic[Result]):
     longest_row: int
     """In samples."""
-    language: str | None
+    language: str | None = None
     """The one that was asked for."""
     measure: Callable[[Sequence[Clip]], object] | None = None
     """Is given the clips of each call first."""
 
     def __init__(self, runner: Runner, frontend: Frontend, batch_size: int | None) -> None:
+        if batch_size is not None and batch_size < 1:
+            raise UsageError(f"The batch size must be at least 1, not {batch_size}.")
         self.runner, self.frontend, self.batch_size = runner, frontend, batch_size
         self.is_static, self.sampling_rate = runner.plan.is_static, frontend.sampling_rate
         self.usage, self._filler_batch = Usage(), SpeechDataset([], frontend).filler_batch
         logger.info(runner.describe(with_loss=False))
 
-    def transcribe(self, clips: Sequence[Clip]) -> Iterator[Transcript | AudioError]:
+    def run(self, clips: Sequence[Clip]) -> Iterator[Result | AudioError]:
         """One result per clip, each as soon as it and all before it are done. Every header must be readable."""
         lengths = [sample_count(clip, self.sampling_rate) for clip in clips]
         self.runner.model.eval()
@@ -83,5 +93,5 @@ class Engine:
         """Choose the shapes for clips of these lengths, and warm them up."""
         raise NotImplementedError
 
-    def _results(self, clips: Sequence[Clip], lengths: Sequence[int]) -> Iterator[Transcript | AudioError]:
+    def _results(self, clips: Sequence[Clip], lengths: Sequence[int]) -> Iterator[Result | AudioError]:
         raise NotImplementedError

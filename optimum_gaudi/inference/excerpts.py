@@ -7,7 +7,7 @@ import numpy as np
 
 from ..data.audio.decoders import AudioError
 from ..data.audio.waveforms import Clip, Waveform, sample_count
-from .ctc.windows import slide
+from .windows import slide
 
 
 def excerpts(clips: Sequence[Clip], rate: int, width: int, most: int) -> list[tuple[Clip, Waveform]]:

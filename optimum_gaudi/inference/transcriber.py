@@ -11,7 +11,6 @@ import torch
 
 from ..adapter import ensure_adapted
 from ..backends import select_backend
-from ..backends.cuda import check_graphs_on
 from ..checkpoints import Checkpoint
 from ..data.audio.decoders import AudioError
 from ..data.audio.held import HeldAudio
@@ -65,8 +64,6 @@ class Transcriber:
 
         "int8" and "float8" leave its own weights as they are. The latter's measurements are those in its folder.
         """
-        if batch_size is not None and batch_size < 1:
-            raise UsageError(f"The batch size must be at least 1, not {batch_size}.")
         options = DecodingOptions(
             window_seconds, language, task, timestamps, vad, temperature, beam_size, prompt, hotwords, word_timestamps
         )
@@ -74,14 +71,14 @@ class Transcriber:
         self.model, self.feature_extractor, self.tokenizer = model, feature_extractor, tokenizer
         if (head := static_head(model)) is None or head.task not in _ENGINES:
             raise UsageError(f"{type(model).__name__} cannot transcribe. Pass Whisper, or a model with a CTC head.")
-        plan = _plan(model.device, graphs, cuda_graphs)
+        plan = ExecutionPlan.for_inference(model.device, graphs, cuda_graphs)
         precision: Any = dtype
         if not isinstance(precision, Precision):
             home = Checkpoint(head.name_or_path) if head.name_or_path else None
             precision = Precision.choose(plan.backend, dtype, fp8_target, home)
         runner = Runner(head, replace(plan, layers=precision.layers_for(head)))
         frontend = head.port.frontend(head.config, feature_extractor)
-        self._engine: Engine = _ENGINES[head.task](runner, frontend, tokenizer, batch_size, options)
+        self._engine: Engine[Transcript] = _ENGINES[head.task](runner, frontend, tokenizer, batch_size, options)
         if precision.config.measures and precision.config.file:
             self._engine.measure = Calibration(self._engine, precision.config.file)
 
@@ -179,7 +176,7 @@ class Transcriber:
             clips = [self._as_clip(item, index, sampling_rate, channel) for index, item in items]
         transcripts = []
         with self._engine.runner.exclusive():
-            for result in self._engine.transcribe(clips):
+            for result in self._engine.run(clips):
                 if isinstance(result, AudioError):
                     raise result
                 transcripts.append(result)
@@ -208,13 +205,3 @@ class Transcriber:
 
 def _is_sample(item: Any) -> bool:
     return isinstance(item, numbers.Real) or getattr(item, "ndim", None) == 0
-
-
-def _plan(device: torch.device, graphs: bool, cuda_graphs: bool) -> ExecutionPlan:
-    backend = select_backend(device.type)
-    if not cuda_graphs:
-        return ExecutionPlan.best_for(backend, training=False) if graphs else ExecutionPlan(backend)
-    if not graphs:
-        raise UsageError("--cuda_graphs and --no_graphs contradict each other. Drop one of them.")
-    check_graphs_on(device)
-    return ExecutionPlan(backend, inference_graphs=True)

@@ -18,7 +18,7 @@ from ..ops.lengths import mask_to_lengths
 from ..temporary import temporarily
 from .frontend import Frontend
 
-Task = Literal["ctc", "seq2seq", "classification", "pretraining"]
+Task = Literal["ctc", "seq2seq", "classification", "speaker", "pretraining"]
 FUSED_SDPA = "gaudi_fused_sdpa"
 _OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
 _Forward = TypeVar("_Forward", bound=Callable[..., Any])

@@ -82,7 +82,8 @@ def _save(transcriber: Transcriber, draft: Path, output: Path) -> None:
 
 def _texts(transcriber: Transcriber, job: Job) -> dict[int, str]:
     engine = transcriber._engine
-    return {id(clip): engine.spaced_like(clip.text or "", heard.text) for clip, heard in job.results(engine)}
+    results = job.results(engine.run(job.clips))
+    return {id(clip): engine.spaced_like(clip.text or "", heard.text) for clip, heard in results}
 
 
 def _layers(measurements: Measurements, target: str) -> dict[str, Any]:

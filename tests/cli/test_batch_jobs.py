@@ -10,7 +10,7 @@ import soundfile
 
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.utterance import Utterance
-from optimum_gaudi.inference.engine import Engine
+from optimum_gaudi.inference.batches import BatchedEngine
 
 from ..helpers import write_checkpoint, write_corpus
 
@@ -50,7 +50,7 @@ def test_bad_files_and_a_crash_are_made_good_by_a_rerun(
     (data / "clip01.wav").unlink()
     (data / "clip02.wav").write_text("not audio")
     soundfile.write(data / "clip03.wav", np.full(8000, np.nan), 16_000, "FLOAT")
-    command, short = ["transcribe", data, "--format", format, "--output", pieced], Engine._transcribe_short
+    command, short = ["transcribe", data, "--format", format, "--output", pieced], BatchedEngine._of_short
 
     def interrupt(engine, clips):
         if clips[-1].id == "clip18":
@@ -58,7 +58,7 @@ def test_bad_files_and_a_crash_are_made_good_by_a_rerun(
         return short(engine, clips)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "_transcribe_short", interrupt)
+        patch.setattr(BatchedEngine, "_of_short", interrupt)
         assert run(*command) == 130
     if pieced.is_file():
         pieced.write_text(pieced.read_text() + '{"id": "clip18", "cut sh')

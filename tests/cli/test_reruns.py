@@ -219,7 +219,7 @@ def test_english_normalization_is_whispers(checkpoint, project, monkeypatch):
     model = write(shutil.copytree(checkpoint, project / "model"), {"normalizer.json": '{"colour": "color"}'})
     write(project, {"metadata.csv": "file_name,text\naudio/talk.wav,Mr. Smith won't pay $25 for colour [noise]\n"})
     heard = Transcript("MISTER SMITH WILL NOT PAY TWENTY FIVE DOLLARS FOR COLOR", 1.0)
-    monkeypatch.setattr(Engine, "transcribe", lambda *_: [heard])
+    monkeypatch.setattr(Engine, "run", lambda *_: [heard])
     assert optimum_gaudi.evaluate(model, project)["wer"] > 0.5
     result = optimum_gaudi.evaluate(model, project, normalization="english")
     assert (result["wer"], result["words"]) == (0, 8)

@@ -17,7 +17,7 @@ from optimum_gaudi.data.text.vocabulary import LabelEncoder
 from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.execution.decoding import Slot
 from optimum_gaudi.inference.ctc import decoding
-from optimum_gaudi.inference.ctc.windows import Frames
+from optimum_gaudi.inference.ctc.stitching import Frames
 from optimum_gaudi.inference.jobs.formats import cues, render
 from optimum_gaudi.inference.transcript import Segment, Transcript
 from optimum_gaudi.recipes.recipe import Recipe
@@ -118,7 +118,7 @@ def test_a_long_unspaced_segment_loses_and_gains_nothing():
 def prompted(monkeypatch):
     """The language token of each row that is decoded."""
     found, settle = [], Slot.with_language
-    monkeypatch.setattr(Slot, "with_language", lambda slot, prompt: found.append(prompt[1]) or settle(slot, prompt))
+    monkeypatch.setattr(Slot, "with_language", lambda slot, prompt, *_: found.append(prompt[1]) or settle(slot, prompt))
     return found
 
 

@@ -73,6 +73,8 @@ def test_evaluate_scores_the_test_split(run, corpus, expected):
             "audio_seconds": sum(seconds),
             "padding": 1 - sum(seconds) / (5 * max(seconds)),
             "shapes": 1,
+            "skipped_seconds": 0,
+            "busy_slots": None,
         }
     )
     assert run("evaluate", corpus, "--split", "train").splitlines()[0].endswith("on 14 clips")

@@ -5,7 +5,7 @@ import pytest
 from transformers import Wav2Vec2CTCTokenizer
 
 from optimum_gaudi.inference.ctc.decoding import GreedyDecoder
-from optimum_gaudi.inference.ctc.windows import Frames
+from optimum_gaudi.inference.ctc.stitching import Frames
 
 
 @pytest.mark.parametrize(

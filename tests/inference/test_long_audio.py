@@ -4,10 +4,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimum_gaudi.inference.ctc.windows import Frames, slide, stitch
+from optimum_gaudi.inference.ctc.stitching import Frames, Stitcher
+from optimum_gaudi.inference.windows import slide
 
 from ..helpers import TOKENS, frames_in
 from .test_transcriber import load
+
+
+def stitch(windows, blank):
+    stitcher = Stitcher(blank)
+    for window in windows:
+        stitcher.add(*window)
+    return stitcher.whole()
 
 
 @given(st.integers(0, 90_000), st.integers(16_000, 30_000), st.integers(10, 40), st.integers(500, 70_000))

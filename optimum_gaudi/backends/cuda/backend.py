@@ -24,6 +24,12 @@ _ATTENTION_KERNELS = {
 }
 
 
+def choose_gpu(local_rank: int) -> None:
+    """Processes share a GPU if there are more of them."""
+    if torch.cuda.is_available():
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+
+
 class CudaKernels(Kernels):
     def attention(self, *args: Any, **kwargs: Any) -> Tensor:
         kernels = [] if torch.compiler.is_compiling() else [kernel for kernel, on in _ATTENTION_KERNELS.items() if on()]

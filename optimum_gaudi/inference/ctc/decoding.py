@@ -1,12 +1,13 @@
 """From the likeliest token of each frame to text and timed words."""
 
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 import regex
 
 from ..transcript import UNSPACED, Transcript, Word
-from .windows import Frames
+from .stitching import Frames, Stitcher
 
 _STARTS_A_WORD = regex.compile(rf"(?!\p{{M}}){UNSPACED}")
 
@@ -15,9 +16,9 @@ class GreedyDecoder:
     def __init__(self, tokenizer: Any, frame_seconds: float) -> None:
         self.tokenizer, self.frame_seconds = tokenizer, frame_seconds
         vocabulary = tokenizer.get_vocab()
-        self._delimiter = vocabulary.get(getattr(tokenizer, "word_delimiter_token", None), vocabulary.get(" "))
+        self.delimiter = vocabulary.get(getattr(tokenizer, "word_delimiter_token", None), vocabulary.get(" "))
         # In a script without spaces, or a vocabulary of phonemes, each token is timed by itself.
-        self._alone = {id for token, id in vocabulary.items() if self._delimiter is None or _STARTS_A_WORD.match(token)}
+        self._alone = {id for token, id in vocabulary.items() if self.delimiter is None or _STARTS_A_WORD.match(token)}
 
     def __call__(self, frames: Frames, duration: float) -> Transcript:
         if len(frames.ids) == 0:
@@ -28,9 +29,9 @@ class GreedyDecoder:
 
         groups: list[list[int]] = [[]]
         for run, id in enumerate(ids):
-            if id == self._delimiter or id in self._alone:
+            if id == self.delimiter or id in self._alone:
                 groups.append([])
-            if id not in (blank, self._delimiter):
+            if id not in (blank, self.delimiter):
                 groups[-1].append(run)
         text, groups = self.tokenizer.decode(ids), list(filter(None, groups))
         spellings = text.split()
@@ -46,3 +47,29 @@ class GreedyDecoder:
             for spelling, runs in zip(spellings, groups, strict=True)
         ]
         return Transcript(text, duration, tuple(word for word in words if word.word))
+
+
+class Transcription(Stitcher):
+    """One clip's, while its windows come in."""
+
+    def __init__(self, decode: GreedyDecoder) -> None:
+        super().__init__(decode.tokenizer.pad_token_id)
+        self._decode, self._seen = decode, 0
+        self._told: list[int] = []
+        self._untold: list[int] = []
+
+    def result(self, seconds: float) -> Transcript:
+        return self._decode(self.whole(), seconds)
+
+    def news(self) -> str:
+        """The whole words that have been settled since the last call."""
+        new, self._seen = self.settled[self._seen :], len(self.settled)
+        ids = [id for id, _ in groupby(chain(self._untold, *(frames.ids.tolist() for frames in new)))] if new else []
+        self._untold = ids or self._untold
+        if (delimiter := self._decode.delimiter) not in ids:
+            return ""
+        end, text_of = len(ids) - 1 - ids[::-1].index(delimiter), self._decode.tokenizer.decode
+        # With what came before, since the spaces between words depend on both sides.
+        if text := text_of(self._told + ids[:end])[len(text_of(self._told)) :]:
+            self._told, self._untold = ids[:end], ids[end:]
+        return text

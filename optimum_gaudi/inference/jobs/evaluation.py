@@ -1,18 +1,19 @@
 """Scoring transcripts against a corpus."""
 
-import csv
-import io
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...data.corpora.corpus import ReadOptions
 from ...data.utterance import Utterance
-from ...printable import printable
-from ..scoring import Normalization, Score, totals
-from .writing import encoded, replace_file
-
-PER_CLIP_SUFFIXES = (".csv", ".jsonl")
+from ...errors import UsageError
+from ..english import english_normalizer
+from ..scoring import NORMALIZATIONS, Normalization, Score, totals
+from .comparison import CONFIDENCE, difference
+from .crew import Crew, Model
+from .job import Job
+from .reports import clips_to_score, reserved, speed_of, write_rows
 
 
 class _Scored(NamedTuple):
@@ -64,24 +65,72 @@ class Evaluation:
         }
 
 
-def write_report(path: Path, evaluations: Sequence[Evaluation]) -> None:
+def _rows_of(evaluations: Sequence[Evaluation]) -> list[dict[str, Any]]:
     """A row per clip, or for several models one per clip and model."""
-    rows = [
+    return [
         each.as_row() | ({"model": evaluation.model} if len(evaluations) > 1 else {})
         for same_clip in zip(*(evaluation.clips for evaluation in evaluations), strict=True)
         for evaluation, each in zip(evaluations, same_clip, strict=True)
     ]
-    lines = (printable(json.dumps(row, ensure_ascii=False)) + "\n" for row in rows)
-    replace_file(path, encoded("".join(lines) if path.suffix.lower() == ".jsonl" else _as_csv(rows)))
 
 
-def _as_csv(rows: Sequence[dict[str, Any]]) -> str:
-    """For spreadsheets: marked as UTF-8, and with an apostrophe before any text that would run as a formula."""
-    file = io.StringIO()
-    writer = csv.writer(file)
-    writer.writerow(rows[0])
-    for row in rows:
-        writer.writerow(
-            f"'{c}" if isinstance(c, str) and c.lstrip().startswith(tuple("=+-@")) else c for c in row.values()
+def evaluate(
+    data: Any,
+    models: Sequence[Model],
+    options: ReadOptions,
+    *,
+    split: str | None = None,
+    normalization: str = "standard",
+    worst: int = 5,
+    output: Path | None = None,
+    overwrite: bool = False,
+    crew: Crew | None = None,
+) -> dict[str, Any]:
+    """Error rates and speed on a corpus: by default on its test split, else validation, else all of it.
+
+    For several models, each one's under "models", and how each differs from those before it under "differences".
+    """
+    if normalization not in NORMALIZATIONS:
+        raise UsageError(f"Unknown normalization {normalization!r}. Choose {' or '.join(NORMALIZATIONS)}.")
+    if worst < 0:
+        raise UsageError(f"--worst is {worst}. Set it to 0 or more.")
+    with reserved(output, overwrite):
+        job, names = clips_to_score(data, options, split)
+        normalize = (
+            english_normalizer([model.name for model in models]) if normalization == "english" else normalization
         )
-    return f"\ufeff{file.getvalue()}"
+        runs = [_score(model, job, names, normalize, crew or Crew()) for model in models]
+        for evaluation, _ in runs:
+            evaluation.keep_only(job.clips)
+        shared = {
+            "normalization": f"{normalization}: {NORMALIZATIONS[normalization]}",
+            "failed": [finding.as_row() for finding in job.failures],
+        }
+        results = [evaluation.summary(worst) | speed | shared for evaluation, speed in runs]
+        if output is not None:
+            write_rows(output, _rows_of([evaluation for evaluation, _ in runs]))
+    if len(models) == 1:
+        return results[0]
+    return shared | {
+        "models": [{"model": model.name} | result for model, result in zip(models, results, strict=True)],
+        "differences": [
+            {"model": later.model, "against": earlier.model} | difference(later.scores, earlier.scores)
+            for (earlier, _), (later, _) in combinations(runs, 2)
+        ],
+        "confidence": CONFIDENCE,
+    }
+
+
+def _score(
+    model: Model, job: Job, names: Mapping[int, str], normalize: Normalization, crew: Crew
+) -> tuple[Evaluation, dict[str, Any]]:
+    run = crew.share(model, job.clips)
+    heard = [(clip, transcript.text, transcript.duration) for clip, transcript in job.results(run)]
+    speed, steps = speed_of(run, job, sum(duration for *_, duration in heard)), run.usage.decoder
+    evaluation = Evaluation(model.name, normalize, run.engine.language)
+    for clip, text, duration in heard:
+        evaluation.add(clip, names[id(clip)], run.engine.spaced_like(clip.text or "", text), duration)
+    return evaluation, speed | {
+        "skipped_seconds": job.skipped,
+        "busy_slots": steps.busy_slot_steps / steps.slot_steps if steps.slot_steps else None,
+    }

@@ -1,9 +1,9 @@
-"""A transcript as text, a JSON line or subtitles."""
+"""A result as text, a JSON line or subtitles."""
 
 import html
 import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import regex
@@ -12,7 +12,6 @@ from ...data.utterance import Utterance
 from ...printable import printable
 from ..transcript import UNSPACED, Segment, Transcript, Word
 
-FORMATS = ("txt", "jsonl", "srt", "vtt")
 SUBTITLES = ("srt", "vtt")
 
 # The usual broadcast limits.
@@ -21,6 +20,18 @@ _PAUSE_SECONDS = 1.0
 _WORD = regex.compile(rf"\s*(?:{UNSPACED}[\p{{M}}\p{{P}}]*|(?:(?!{UNSPACED})\S)+)")
 # SRT has no escapes, so what players take for markup becomes a look-alike.
 _SRT_SAFE = str.maketrans("<>{}", "\u2039\u203a\uff5b\uff5d")
+
+
+Render = Callable[[str, Utterance, str | None, Any], Any]
+"""A clip's text or bytes, from the format, the clip, its name among others, and its result."""
+
+
+class Kind(NamedTuple):
+    """Of result."""
+
+    name: str
+    formats: tuple[str, ...]
+    render: Render
 
 
 class Cue(NamedTuple):
@@ -32,19 +43,13 @@ class Cue(NamedTuple):
 def render(format: str, clip: Utterance, name: str | None, transcript: Transcript) -> str:
     """One clip's whole output. A line of text starts with `name` if there is one."""
     if format == "jsonl":
-        row: dict[str, Any] = {
-            "id": name or clip.id,
-            "audio": str(clip.audio),
-            **({} if clip.offset is None else {"offset": clip.offset}),
-            **({} if clip.channel is None else {"channel": clip.channel}),
-        }
-        row |= {"duration": transcript.duration, "text": transcript.text}
+        row: dict[str, Any] = {"text": transcript.text}
         if transcript.segments is not None:
             row |= {"language": transcript.language, "skipped": transcript.skipped}
             row["segments"] = [segment.as_row() for segment in transcript.segments]
         if transcript.words or not transcript.segments:
             row["words"] = [word._asdict() for word in transcript.words]
-        return printable(json.dumps(row, ensure_ascii=False)) + "\n"
+        return json_line(clip, name, transcript.duration, row)
     if format == "txt":
         text = " ".join(transcript.text.splitlines())
         return printable(text if name is None else f"{name}\t{text}") + "\n"
@@ -59,9 +64,33 @@ def render(format: str, clip: Utterance, name: str | None, transcript: Transcrip
     return "\n".join(blocks)
 
 
+def _render_labels(format: str, clip: Utterance, name: str | None, labels: Any) -> str:
+    """As text, the name and each label and score are separated by tabs."""
+    if format == "jsonl":
+        scores = [{"label": label, "score": score} for label, score in labels.scores.items()]
+        return json_line(clip, name, labels.duration, {"label": scores[0]["label"], "labels": scores})
+    cells = [f"{' '.join(label.split())}\t{score:.4f}" for label, score in labels.scores.items()]
+    return printable("\t".join(cells if name is None else [name, *cells])) + "\n"
+
+
+TRANSCRIPTS = Kind("transcripts", ("jsonl", "txt", *SUBTITLES), render)
+LABELS = Kind("labels", ("jsonl", "txt"), _render_labels)
+
+
+def json_line(clip: Utterance, name: str | None, duration: float, fields: Mapping[str, Any]) -> str:
+    row = {
+        "id": name or clip.id,
+        "audio": str(clip.audio),
+        **({} if clip.offset is None else {"offset": clip.offset}),
+        **({} if clip.channel is None else {"channel": clip.channel}),
+        "duration": duration,
+    }
+    return printable(json.dumps({**row, **fields}, ensure_ascii=False)) + "\n"
+
+
 def cues(transcript: Transcript) -> list[Cue]:
     """At most two lines and 7 s each, broken at pauses, and shown for a second where there is room."""
-    runs = [_as_written(transcript)] if transcript.words else map(_spread, transcript.segments or ())
+    runs = [as_written(transcript)] if transcript.words else map(_spread, transcript.segments or ())
     groups = [group for words in runs for group in _grouped(words)]
     limits = [group[0].start for group in groups[1:]] + [transcript.duration]
     return [
@@ -83,7 +112,7 @@ def _grouped(words: Sequence[Word]) -> list[Sequence[Word]]:
     return groups
 
 
-def _as_written(transcript: Transcript) -> list[Word]:
+def as_written(transcript: Transcript) -> list[Word]:
     """Each word with the space that the text has before it, if any."""
     words, position = [], 0
     for word in transcript.words:

@@ -58,7 +58,7 @@ class Journal:
             raise _damaged(path) from error
         if difference and not overwrite:
             raise UsageError(
-                f"The transcripts in {path.parent} were made with {difference}. "
+                f"The results in {path.parent} were made with {difference}. "
                 "Choose another --output, or add --overwrite."
             )
         self.last_name = entries[-1].name if entries else None

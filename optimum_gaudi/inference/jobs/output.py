@@ -1,4 +1,4 @@
-"""Where transcripts go: a stream, one file with a line per clip, or a file per clip."""
+"""Where results go: a stream, one file with a line per clip, or a file per clip."""
 
 import json
 import re
@@ -13,8 +13,7 @@ from ...data.utterance import Utterance
 from ...errors import UsageError
 from ...log import logger
 from ...printable import printable
-from ..transcript import Transcript
-from .formats import FORMATS, SUBTITLES, render
+from .formats import SUBTITLES, TRANSCRIPTS, Kind, Render
 from .journal import MANY_CLIPS, ONE_CLIP, Journal
 from .sources import part_of, place_of
 from .writing import check_writable_folder, encoded, refuse_to_overwrite, replace_file, sole_writer
@@ -29,8 +28,11 @@ _OTHER_FORMATS = re.compile(
 class Output:
     """Building one changes nothing, but refuses whatever would be overwritten. This one is a stream."""
 
-    def __init__(self, clips: Sequence[Utterance], format: str, stream: TextIO, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, clips: Sequence[Utterance], format: str, render: Render, stream: TextIO, settings: Mapping[str, Any]
+    ) -> None:
         self.todo, self.settings, self._format, self._stream = list(clips), settings, format, stream
+        self._render = render
         self.spared: list[str] = []
         """The outputs that are outdated, but that someone may have edited."""
         self._names: dict[int, Any] = dict(zip(map(id, clips), distinct_names(clips), strict=True))
@@ -38,9 +40,9 @@ class Output:
     def start(self) -> None:
         """Call it before the first `write`."""
 
-    def write(self, clip: Utterance, transcript: Transcript) -> None:
+    def write(self, clip: Utterance, result: Any) -> None:
         self._stream.write(
-            render(self._format, clip, self._names[id(clip)] if len(self._names) > 1 else None, transcript)
+            self._render(self._format, clip, self._names[id(clip)] if len(self._names) > 1 else None, result)
         )
         self._stream.flush()
 
@@ -51,31 +53,31 @@ class Output:
 @contextmanager
 def open_output(
     clips: Sequence[Utterance],
+    settings: Mapping[str, Any],
+    *,
+    kind: Kind,
     format: str | None,
     path: Path | None,
     stream: TextIO,
-    settings: Mapping[str, Any],
     overwrite: bool,
 ) -> Iterator[Output]:
     suffix = path.suffix.lower().removeprefix(".") if path and not path.is_dir() else ""
-    if _OTHER_FORMATS.fullmatch(suffix):
+    is_file, (*some, last) = suffix in kind.formats, kind.formats
+    if not is_file and (_OTHER_FORMATS.fullmatch(suffix) or suffix in TRANSCRIPTS.formats):
         raise UsageError(
-            f"--output ends in .{suffix}, which is not a format that is written. End it in .jsonl, .txt, .srt or .vtt, "
-            "or name a folder."
+            f"--output ends in .{suffix}, which is not a format that is written. "
+            f"End it in .{', .'.join(some)} or .{last}, or name a folder."
         )
-    is_file = suffix in FORMATS
     format = format or (suffix if is_file else "txt")
     if is_file and suffix != format:
         raise UsageError(f"--output ends in .{suffix}, but --format is {format}. Change one of them.")
     if format in SUBTITLES and len(clips) > 1 and (path is None or is_file):
         raise UsageError(f"Each of the {len(clips)} clips needs a subtitle file of its own. Give --output a folder.")
     if path is None:
-        yield Output(clips, format, stream, settings)
+        yield Output(clips, format, kind.render, stream, settings)
         return
-    distinct = list({(place_of(clip), part_of(clip)): clip for clip in clips}.values())
-    if len(distinct) < len(clips):
-        logger.warning("%d clips repeat others exactly, and are written once.", len(clips) - len(distinct))
-    file = path if is_file else path / "transcripts.jsonl" if format == "jsonl" else None
+    distinct = distinct_clips(clips)
+    file = path if is_file else path / f"{kind.name}.jsonl" if format == "jsonl" else None
     folder, name = (file.parent, file.name) if file else (path, format)
     check_writable_folder(folder, "--output")
     with sole_writer(folder / f".{name}.lock", file or folder):
@@ -84,7 +86,14 @@ def open_output(
             refuse_to_overwrite(file)
         settings = {**settings, "input": MANY_CLIPS if has_lines else ONE_CLIP} if file else settings
         journal = Journal(folder / f".{name}.journal", settings, distinct, overwrite)
-        yield (_Lines if has_lines else _Files)(distinct, format, journal, overwrite, file)
+        yield (Lines if has_lines else Files)(distinct, format, kind.render, journal, overwrite, file)
+
+
+def distinct_clips(clips: Sequence[Utterance]) -> list[Utterance]:
+    distinct = list({(place_of(clip), part_of(clip)): clip for clip in clips}.values())
+    if len(distinct) < len(clips):
+        logger.warning("%d clips repeat others exactly, and are written once.", len(clips) - len(distinct))
+    return distinct
 
 
 def file_stem(id: str) -> str:
@@ -93,48 +102,57 @@ def file_stem(id: str) -> str:
     return f"_{stem}" if not stem or _DEVICE_NAME.fullmatch(stem) else stem
 
 
-class _Files(Output):
+class Files(Output):
     def __init__(
-        self, clips: Sequence[Utterance], format: str, journal: Journal, overwrite: bool, only_file: Path | None
+        self,
+        clips: Sequence[Utterance],
+        format: str,
+        render: Render,
+        journal: Journal,
+        overwrite: bool,
+        only_file: Path | None,
     ) -> None:
         self._format, self._journal, self._overwrite, self._only_file = format, journal, overwrite, only_file
-        self.todo, self.spared, self.settings, self._names = [], [], journal.settings, {}
+        self.todo, self.spared, self.settings, self._names, self._render = [], [], journal.settings, {}, render
         if only_file:
             journal.entries = {entry.name: entry for entry in filter(None, map(journal.entry_of, clips))}
         for clip, wanted in zip(clips, wanted_names(clips), strict=True):
             self._names[id(clip)] = journal.name_of(clip, file_stem(wanted))
             if journal.entry_of(clip) is None and not overwrite:
-                refuse_to_overwrite(self._file_of(clip))
-            is_done = journal.is_current(clip) and self._file_of(clip).is_file() and not overwrite
+                refuse_to_overwrite(self.file_of(clip))
+            is_done = journal.is_current(clip) and self.file_of(clip).is_file() and not overwrite
             if not is_done and self._may_write(clip):
                 self.todo.append(clip)
 
     def start(self) -> None:
         self._journal.start()
 
-    def write(self, clip: Utterance, transcript: Transcript) -> None:
+    def write(self, clip: Utterance, result: Any) -> None:
         if self._may_write(clip):
-            file, content = self._file_of(clip), encoded(render(self._format, clip, None, transcript))
+            file, content = self.file_of(clip), encoded(self._render(self._format, clip, None, result))
             file.unlink(missing_ok=True)  # Or a crash here would let an outdated one pass for finished.
             self._journal.note(clip, self._names[id(clip)], digest_of(content))
             replace_file(file, content)
 
-    def _file_of(self, clip: Utterance) -> Path:
+    def file_of(self, clip: Utterance) -> Path:
         return self._only_file or self._journal.path.with_name(f"{file_stem(self._names[id(clip)])}.{self._format}")
 
     def _may_write(self, clip: Utterance) -> bool:
-        file, entry = self._file_of(clip), self._journal.entry_of(clip)
+        file, entry = self.file_of(clip), self._journal.entry_of(clip)
         if self._overwrite or not file.is_file() or (entry and entry.output == digest_of(file.read_bytes())):
             return True
         self.spared.append(str(file))
         return False
 
 
-class _Lines(Output):
+class Lines(Output):
     """The lines that it did not write itself keep their bytes."""
 
-    def __init__(self, clips: Sequence[Utterance], format: str, journal: Journal, overwrite: bool, path: Any) -> None:
+    def __init__(
+        self, clips: Sequence[Utterance], format: str, render: Render, journal: Journal, overwrite: bool, path: Any
+    ) -> None:
         self._format, self._journal, self._path, self.settings = format, journal, path, journal.settings
+        self._render = render
         names = [journal.name_of(clip, wanted) for clip, wanted in zip(clips, wanted_names(clips), strict=True)]
         self._names = dict(zip(map(id, clips), names, strict=True))
         outdated = {
@@ -155,8 +173,8 @@ class _Lines(Output):
         if self.todo:
             replace_file(self._path, b"".join(self._kept))
 
-    def write(self, clip: Utterance, transcript: Transcript) -> None:
-        line = encoded(render(self._format, clip, name := self._names[id(clip)], transcript))
+    def write(self, clip: Utterance, result: Any) -> None:
+        line = encoded(self._render(self._format, clip, name := self._names[id(clip)], result))
         self._journal.note(clip, name, _digest_of_line(line))
         with self._path.open("ab") as file:
             file.write(line)

@@ -45,8 +45,8 @@ def sole_writer(lock_file: Path, output: Path) -> Iterator[None]:
                 folder.rmdir()
 
 
-def encoded(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")
+def encoded(text: str | bytes) -> bytes:
+    return text if isinstance(text, bytes) else text.encode(errors="backslashreplace")
 
 
 def replace_file(path: Path, content: bytes) -> None:

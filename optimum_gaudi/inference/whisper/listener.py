@@ -17,7 +17,7 @@ from ...models.frontend import Frontend
 from ...models.whisper.decoding.alignment import alignment_heads
 from ...models.whisper.decoding.rules import end_token, first_timestamp
 from ...models.whisper.decoding.search import Request, Written
-from ...models.whisper.prompts import context_for
+from ...models.whisper.prompts import DETECT, context_for
 from ..options import DecodingOptions
 from ..transcript import Segment, Word
 from .fallback import best_attempt
@@ -43,6 +43,7 @@ class Heard:
     """Those that were not skipped."""
     windows: list[int] = field(default_factory=list)
     """The length of each."""
+    is_finished: bool = False
 
 
 @dataclass
@@ -58,6 +59,11 @@ class Recording:
     pending: int = 1
     """Its passages that are in the decoder, and one more until it has been read to its end."""
     error: AudioError | None = None
+    languages: Sequence[int] = ()
+
+    def detect_among(self, languages: Sequence[int]) -> None:
+        """In place of the prompt's own."""
+        self.prompt, self.languages = [self.prompt[0], DETECT, *self.prompt[2:]], languages
 
     def blocks(self, sampling_rate: int) -> Iterator[Waveform]:
         for block in self.clip.blocks(sampling_rate):
@@ -92,6 +98,7 @@ class Listener:
             yield from self._windows(recording, passage, features, slot, heard)
         except AudioError as error:
             recording.error = error
+        heard.is_finished = True
         recording.pending -= 1
 
     def _windows(
@@ -107,7 +114,7 @@ class Listener:
             audio = held[: self._quiet_end(held, width)] if width < len(held) else held
             slot.hear(self.features(audio) if features is None else features)
             heard.windows.append(len(audio))
-            recording.prompt = slot.with_language(recording.prompt)
+            recording.prompt = slot.with_language(recording.prompt, recording.languages)
             request = self._request(recording.prompt, passage, len(audio), timed)
             attempt = yield from best_attempt(request, audio, self.options.temperatures, self._decode)
             features, timed = None, True

@@ -70,6 +70,11 @@ class Backbone(_WaveformModel):
         )
         return self._as_requested(output, return_dict)
 
+    def end_after(self, layer: int) -> None:
+        """Drop what `hidden_states[layer]` does not need. One more layer stays, as the last state may be normed."""
+        del self.encoder.layers[layer + 1 :]
+        self.adapter: Any = None
+
     def _spec_augment(self, hidden: Tensor, lengths: Tensor | None, time_mask: Tensor | None) -> Tensor:
         """Mask spans in `[B, T, C]`. A given `time_mask` replaces the sampled one, and also applies in evaluation."""
         config, (_, frames, channels) = self.config, hidden.shape

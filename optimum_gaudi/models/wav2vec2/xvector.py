@@ -32,6 +32,7 @@ class AMSoftmaxLoss(Ported):
 
 
 class ForXVector(Classifier):
+    task = "speaker"
     output_class = XVectorOutput
 
     def fewest_frames(self) -> int:

@@ -117,12 +117,21 @@ def takes_a_language(config: Any) -> bool:
     return bool(getattr(config, "lang_to_id", None)) and getattr(config, "is_multilingual", True)
 
 
+def code_of_name(language: str) -> str:
+    """Anything but the English name of a language stays as it is."""
+    return TO_LANGUAGE_CODE.get(language.lower(), language)
+
+
 def code_of(language: str, config: Any) -> str | None:
     """Of a name, a code or a locale such as pt-BR, if the checkpoint knows it."""
     name = language.lower().strip("<|>")
-    codes = (TO_LANGUAGE_CODE.get(each, each) for each in (name, re.split("[-_]", name)[0]))
+    codes = map(code_of_name, (name, re.split("[-_]", name)[0]))
     known = config.lang_to_id if takes_a_language(config) else ["<|en|>"]
     return next((code for code in codes if f"<|{code}|>" in known), None)
+
+
+def name_of_code(code: str) -> str:
+    return LANGUAGES.get(code, code)
 
 
 def codes_of_rows(languages: Iterable[str | None], config: Any, given: str | None) -> dict[str | None, str]:

@@ -27,7 +27,7 @@ class Ours(Contender):
         )._engine
 
     def run(self) -> list[str]:
-        return [getattr(result, "text", "") for result in self._engine.transcribe(self._clips)]
+        return [getattr(result, "text", "") for result in self._engine.run(self._clips)]
 
 
 class _Stock(Peer):

@@ -80,7 +80,7 @@ def test_no_cue_spans_a_long_pause_and_the_skipped_time_is_told(whisper, monkeyp
 def test_a_short_clip_is_heard_whole_unless_most_of_it_is_silent(whisper, monkeypatch):
     transcriber, detected = load(whisper, language=None), []
     seen = oracle.install(monkeypatch, transcriber.tokenizer)
-    monkeypatch.setattr(Slot, "with_language", lambda slot, prompt: detected.append(slot.audio) or prompt)
+    monkeypatch.setattr(Slot, "with_language", lambda slot, prompt, _: detected.append(slot.audio) or prompt)
     clips = [spoken(1, "ab", 3, "c", 2)[0], spoken(8, "d")[0], np.zeros(RATE), np.zeros(40 * RATE), np.zeros(0)]
     results = transcriber.transcribe(clips)
     assert [(each.text, round(each.skipped)) for each in results] == [

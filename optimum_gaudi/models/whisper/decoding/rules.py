@@ -39,8 +39,8 @@ class Rules:
         self._not_a_language.copy_(not_a_language)
         self.end.copy_(torch.tensor([end_token(config)], dtype=torch.int32))
 
-    def language(self, logits: Tensor) -> Tensor:
-        return (logits + self._not_a_language).argmax(-1).int()
+    def languages(self, logits: Tensor) -> Tensor:
+        return logits + self._not_a_language
 
     def allowed(
         self, logits: Tensor, recent: Tensor, largest: Tensor, count: Tensor, timed: Tensor, until: Tensor

@@ -48,9 +48,9 @@ class DecodingState:
         return slot + 1
 
     def detect(self, slot: Tensor, start: Tensor) -> Tensor:
-        """The likeliest language after the `start` token `[1, 1]`."""
+        """The logits after the `start` token `[1, 1]`, with all but the languages ruled out."""
         logits = self._logits(start, PassMemory(self._buffers, slot, 1))
-        return self.rules.language(logits[0])
+        return self.rules.languages(logits[0])
 
     def prefill(self, slot: Tensor, context: Tensor) -> Tensor:
         """Put `context` `[1, N]` into the cache in one pass. It may be padded at its end."""

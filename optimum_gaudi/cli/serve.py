@@ -1,0 +1,42 @@
+"""`optimum-gaudi serve`."""
+
+import argparse
+import os
+from typing import Any
+
+from ..errors import import_extra
+from ..server.settings import KEY_VARIABLE, Settings
+from .model_flags import add_model_flags, add_timestamps_flag, decoding_options, sole_model, transcribing_model
+from .parser import Parser
+
+_LIMITS = {
+    "max_upload_mb": (float, "a larger request gets 413"),
+    "max_audio_seconds": (float, "longer audio gets 400"),
+    "max_queue": (int, "with so many requests under way, the next gets 429"),
+}
+
+
+def add_command(commands: Any) -> Parser:
+    parser = commands.add_parser("serve", help="transcribe over HTTP, for OpenAI's and OPEA's clients")
+    parser.flag("host", default=Settings.host, help="0.0.0.0 admits other machines; default: %(default)s")
+    parser.flag("port", type=int, default=Settings.port, help="default: %(default)s")
+    parser.flag("api_key", metavar="KEY", help=f"what clients must send; default: {KEY_VARIABLE}, else none")
+    for name, (kind, meaning) in _LIMITS.items():
+        parser.flag(
+            name, type=kind, default=getattr(Settings, name), metavar="N", help=f"{meaning}; default: %(default)s"
+        )
+    add_model_flags(parser)
+    add_timestamps_flag(parser)
+    parser.set_defaults(run=_run)
+    return parser
+
+
+def _run(options: argparse.Namespace) -> None:
+    key = os.environ.get(KEY_VARIABLE) if options.api_key is None else options.api_key
+    limits = {name: getattr(options, name) for name in _LIMITS}
+    settings = Settings(sole_model(options), options.host, options.port, key, **limits)
+    for package in ("fastapi", "uvicorn", "python_multipart", "prometheus_client", "langcodes"):
+        import_extra(package, "serve", "The server")
+    from ..server.service import Service
+
+    Service(settings, decoding_options(options)).run(transcribing_model(settings.model, options).load)

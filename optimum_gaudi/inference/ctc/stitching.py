@@ -1,0 +1,50 @@
+"""The frames of overlapping windows as one sequence again."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Frames(NamedTuple):
+    ids: NDArray[Any]
+    """The likeliest token of each frame."""
+    probabilities: NDArray[Any]
+
+    def cut(self, first: int, end: int | None = None) -> "Frames":
+        return Frames(self.ids[first:end], self.probabilities[first:end])
+
+
+class Stitcher:
+    """Gives one frame per frame of the whole clip."""
+
+    def __init__(self, blank: int) -> None:
+        self.settled: list[Frames] = []
+        """What no later window can change."""
+        self._blank, self._pending_from = blank, 0
+        self._pending: Frames | None = None
+
+    def add(self, first: int, frames: Frames) -> None:
+        """The next window's, which start at the frame `first`."""
+        if (pending := self._pending) is not None:
+            start = self._pending_from
+            low, high = max(first, start), min(start + len(pending.ids), first + len(frames.ids))
+            overlap = pending.ids[low - start : high - start], frames.ids[low - first : high - first]
+            seam = low + _best_seam(*overlap, self._blank)
+            self.settled.append(pending.cut(0, seam - start))
+            frames, first = frames.cut(seam - first), seam
+        self._pending, self._pending_from = frames, first
+
+    def whole(self) -> Frames:
+        assert self._pending is not None
+        return Frames(*map(np.concatenate, zip(*self.settled, self._pending, strict=True)))
+
+
+def _best_seam(earlier: NDArray[Any], later: NDArray[Any], blank: int) -> int:
+    """Near the middle of an overlap, where both windows hear nothing. Elsewhere a letter could double or vanish."""
+    if len(earlier) == 0:
+        return 0
+    unrest = (earlier != later) + 0.25 * (earlier != blank) + 0.25 * (later != blank)
+    nearby = np.convolve(unrest, [1, 2, 4, 4, 2, 1])[2 : 2 + len(unrest)]
+    off_centre = np.abs(np.linspace(-1, 1, len(unrest)))
+    return int(np.argmin(nearby + 8 * off_centre**2))

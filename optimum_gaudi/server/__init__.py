@@ -1,0 +1,1 @@
+"""Transcription over HTTP, in OpenAI's and OPEA's protocols."""

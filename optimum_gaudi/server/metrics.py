@@ -1,0 +1,59 @@
+"""What `/metrics` shows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ..backends.monitor import Monitor
+from ..execution.decoding import Counts
+
+_PREFIX = "optimum_gaudi"
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry, self._counts, self._monitor, self._compilations = CollectorRegistry(), Counts(), Monitor(), 0.0
+        own: dict[str, Any] = {"namespace": _PREFIX, "registry": self.registry}
+        self.requests = Counter(
+            "requests", "Transcription requests by status; 499 if the client left.", ["status"], **own
+        )
+        self.audio_seconds = Counter("audio_seconds", "Audio that was transcribed.", **own)
+        self.latency = Histogram(
+            "request_seconds", "From first to last byte, with status 200.", buckets=_SECONDS, **own
+        )
+        self.queue_seconds = Histogram("queue_seconds", "From the upload's end to the device.", buckets=_SECONDS, **own)
+        self._waiting = Gauge("requests_waiting", "Uploaded, and not yet begun.", **own)
+        self._running = Gauge("requests_running", "Begun, and not yet finished.", **own)
+        self._orders = 0
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def watch(self, counts: Counts, monitor: Monitor) -> None:
+        self._counts, self._monitor = counts, monitor
+        self._ask_the_device()
+
+    def note_queue(self, orders: Sequence[Any]) -> None:
+        """In the thread that owns the device."""
+        self._waiting.set(waiting := sum(order.waiting_since is not None for order in orders))
+        self._running.set(len(orders) - waiting)
+        if len(orders) != self._orders:
+            self._orders = len(orders)
+            self._ask_the_device()
+
+    def collect(self) -> Iterator[Metric]:
+        counts = self._counts
+        for name, meaning, value in (
+            ("batches", "Forward passes, or steps of a decoder.", counts.steps),
+            ("batch_rows", "Their rows.", counts.slot_steps),
+            ("batch_real_rows", "Those that did a request's work.", counts.busy_slot_steps),
+            ("compilations", "Graphs that the card has compiled, warm-up included.", self._compilations),
+        ):
+            yield CounterMetricFamily(f"{_PREFIX}_{name}", meaning, value)
+        fill = counts.busy_slot_steps / max(counts.slot_steps, 1)
+        yield GaugeMetricFamily(f"{_PREFIX}_batch_fill", "Real rows over all rows, since the start.", fill)
+
+    def _ask_the_device(self) -> None:
+        self._compilations = self._monitor.counters().get("graph_compilations", 0)
