@@ -15,6 +15,7 @@ EXTRAS = {
 }
 TEST = [
     *(package for extra in EXTRAS.values() for package in extra),
+    "httpx2",
     "hypothesis",
     "openai",
     "pytest",

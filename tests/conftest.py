@@ -9,7 +9,7 @@ from transformers import set_seed
 
 from optimum_gaudi import restore_transformers
 
-from .helpers import write_checkpoint, write_corpus
+from .helpers import any_sound, write_checkpoint, write_corpus
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -59,9 +59,5 @@ def corpus(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def tones_are_speech(request, monkeypatch):
     """The tiny models' language is tones, in which Silero finds no voice. With real recordings it is left in place."""
-
-    def detect(steps, state):
-        return (steps[:, 64:].abs().amax(1) > 0).float(), state
-
     if "speech" not in request.fixturenames:
-        monkeypatch.setattr("optimum_gaudi.inference.whisper.voice.silero", lambda: detect)
+        monkeypatch.setattr("optimum_gaudi.inference.whisper.voice.silero", lambda: any_sound)

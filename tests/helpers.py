@@ -149,6 +149,11 @@ def tones(text, rate=16_000):
     return np.concatenate([0.5 * np.sin(2 * np.pi * 400 * (1 + " abcd".find(c) % 9) * time) for c in text.lower()])
 
 
+def any_sound(steps, state):
+    """In Silero's place, it takes that for a voice."""
+    return (steps[:, 64:].abs().amax(1) > 0).float(), state
+
+
 def write_corpus(folder, texts=None, test_clips=5):
     """A folder with metadata.csv, whose last `test_clips` clips are the split "test"."""
     words = ["ab", "cab", "dab", "bad", "cd", "abcd", "dc"]

@@ -17,6 +17,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def start_process(function, *args, **environment):
+    (process := _CONTEXT.Process(target=_enter, args=(environment, function, args, {}))).start()
+    return process
+
+
 def run_processes(function, *args, ranks=None, timeout=120, **kwargs):
     """The exit status of `function` in one process, or in each of `ranks` joined over loopback. A hang fails."""
     environments = [{}]

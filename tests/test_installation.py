@@ -10,6 +10,8 @@ import venv
 import pytest
 
 from .helpers import ROOT, finetune_command, read_all, stock_transcripts
+from .processes import free_port
+from .server.servers import Client, until
 
 pytestmark = pytest.mark.slow
 
@@ -47,3 +49,13 @@ def test_the_commands_work_after_installing(source, checkpoint, corpus, tmp_path
     clip = corpus / "clip01.wav"
     heard = run(command, "transcribe", clip, "--model", "out", "--device", "cpu", "--dtype", "float32", cwd=tmp_path)
     assert heard.splitlines() == stock_transcripts(tmp_path / "out", read_all([clip]))
+    if source == "wheel":
+        client = Client(f"http://127.0.0.1:{(port := free_port())}")
+        words = [command, "serve", "--model", "out", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
+        with subprocess.Popen(words, cwd=tmp_path) as server:
+            try:
+                until(lambda: client.health() == 200, 120)
+                assert [client.transcribe(clip).text] == heard.splitlines()
+            finally:
+                server.terminate()
+        assert server.returncode == 0

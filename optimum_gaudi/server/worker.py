@@ -43,7 +43,10 @@ class Worker:
         self._is_stopped = False
 
     def submit(self, order: Order) -> None:
+        """Its first piece is made during the batch that is under way, in time for the next."""
+        order.is_being_fed = True
         self._inbox.put(order)
+        self._feeders.submit(self._feed, order)
 
     def cancel(self, order: Order) -> None:
         """Harmless for one that has ended."""

@@ -154,7 +154,8 @@ def test_whispers_ids_come_from_its_tokenizer(whisper, tmp_path, labels, prompte
         (model / "generation_config.json").write_text(json.dumps(settings | shifted))
     assert Transcriber.from_pretrained(model, language="de").transcribe(tones("ab")).language == "de"
     assert Transcriber.from_pretrained(model).transcribe(tones("ab")).language in ("en", "zh", "de")
-    finetune(model, corpus_of(tmp_path / "data", ("a", "", "train")), tmp_path / "out", max_steps=1, language="de")
+    data = corpus_of(tmp_path / "data", ("a", "", "train"))
+    finetune(model, data, tmp_path / "out", max_steps=1, language="de", timestamp_share=0)
     assert (prompted[0], labels[0][:3]) == (IDS["de"], [IDS["de"], IDS["transcribe"], IDS["notimestamps"]])
     assert GenerationConfig.from_pretrained(tmp_path / "out").lang_to_id == settings["lang_to_id"]
 

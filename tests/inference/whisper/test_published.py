@@ -52,8 +52,10 @@ def test_word_times_are_close_to_a_forced_aligners(speech):
 
 def test_a_hotword_mends_a_rare_name(speech):
     crew = audio_of(speech / "long/columbia.ogg")[29 * 16_000 : 52 * 16_000]
-    assert "Kalpana Chawla" not in load(BASE, language="en")(crew)
-    assert "Kalpana Chawla" in load(BASE, language="en", hotwords=["Kalpana Chawla"])(crew)
+    plain, helped = (
+        load(BASE, language="en", hotwords=names)(crew) for names in (None, ["Kalpana Chawla", "Ilan Ramon"])
+    )
+    assert all(name in helped and name not in plain for name in ("Chawla", "Ilan Ramon"))
 
 
 @pytest.mark.long

@@ -1,0 +1,112 @@
+"""One job on several processes, against the same job in one."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from optimum_gaudi.cli import main
+from optimum_gaudi.inference.engine import Engine
+from optimum_gaudi.inference.jobs.crew import owners_by_duration
+
+from ..helpers import write_corpus
+from ..processes import free_port, run_processes
+
+ALONE = ["--device", "cpu", "--dtype", "float32", "--batch_size", "1"]
+
+
+def rank(folder, words, dies=None):
+    """As under torchrun. The rank `dies` is killed after three clips."""
+    own, run = int(os.environ["RANK"]), Engine.run
+    for number in (1, 2):
+        os.dup2(os.open(folder / f"{own}.{number}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
+
+    def noted(engine, clips):
+        (folder / f"{own}.seconds").write_text(str(sum(clip.duration for clip in clips)))
+        for count, result in enumerate(run(engine, clips)):
+            if (own, count) == (dies, 3):
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield result
+
+    Engine.run, sys.argv = noted, ["optimum-gaudi", *(str(word).replace("{rank}", str(own)) for word in words)]
+    sys.exit(main())
+
+
+def alone(capsys, *words):
+    assert main(list(map(str, words))) == 0
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_evaluate_gives_the_rows_and_the_wer_of_one_process(checkpoint, corpus, tmp_path, capsys, ranks):
+    words = ["evaluate", corpus, "--split", "all", "--model", checkpoint, *ALONE, "--json", "--output"]
+    expected = json.loads(alone(capsys, *words, tmp_path / "one.csv"))
+    assert run_processes(rank, tmp_path, [*words, tmp_path / "many.csv"], ranks=ranks) == [0] * ranks
+    assert json.loads((tmp_path / "0.1").read_text()) | {"rtfx": 0} == expected | {"rtfx": 0}
+    assert (tmp_path / "many.csv").read_text() == (tmp_path / "one.csv").read_text()
+    shares = [float((tmp_path / f"{own}.seconds").read_text()) for own in range(ranks)]
+    assert sum(shares) == pytest.approx(expected["audio_seconds"]) and max(shares) - min(shares) <= 0.21
+    assert (tmp_path / "1.1").read_text() == ""
+
+
+@pytest.mark.parametrize(("dies", "goes_on_with"), [(1, 3), (0, 1)])
+def test_a_lost_rank_ends_the_job_and_any_number_goes_on(checkpoint, corpus, tmp_path, capsys, dies, goes_on_with):
+    words = ["transcribe", corpus, "--model", checkpoint, *ALONE, "--format", "jsonl"]
+    expected, words = alone(capsys, *words), [*words, "--output", tmp_path / "out.jsonl"]
+    statuses = run_processes(rank, tmp_path, words, dies, ranks=2)
+    assert (statuses[dies], statuses[1 - dies]) == (-signal.SIGKILL, 2)
+    assert f"Process {dies} of this job was lost" in (tmp_path / f"{1 - dies}.2").read_text()
+    assert expected.startswith(begun := (tmp_path / "out.jsonl").read_text()) and begun != expected
+    assert run_processes(rank, tmp_path, words, ranks=goes_on_with) == [0] * goes_on_with
+    assert (tmp_path / "out.jsonl").read_text() == expected
+
+
+def test_a_bad_clip_and_a_mistake_are_reported_once(checkpoint, tmp_path):
+    data = write_corpus(tmp_path / "data")
+    (data / "clip03.wav").write_bytes(b"no audio")
+    assert run_processes(rank, tmp_path, ["transcribe", data, "--model", checkpoint, *ALONE], ranks=2) == [1, 0]
+    assert len((tmp_path / "0.1").read_text().splitlines()) == 18 and "clip03" in (tmp_path / "0.2").read_text()
+    for mistake in ([tmp_path / "nowhere"], [data, "--prompt", "a"]):
+        assert run_processes(rank, tmp_path, ["transcribe", *mistake, "--model", checkpoint], ranks=2) == [2, 0]
+        assert "error" in (tmp_path / "0.2").read_text() and "error" not in (tmp_path / "1.2").read_text()
+
+
+def test_ranks_with_inputs_of_their_own_each_do_their_job(checkpoint, corpus, tmp_path, capsys):
+    words = ["transcribe", "--model", checkpoint, *ALONE]
+    assert run_processes(rank, tmp_path, [*words, corpus / "clip0{rank}.wav"], ranks=2) == [0, 0]
+    for own in (0, 1):
+        assert (tmp_path / f"{own}.1").read_text() == alone(capsys, *words, corpus / f"clip0{own}.wav")
+
+
+def test_rows_of_a_parquet_file_reach_the_other_rank(checkpoint, corpus, tmp_path, capsys):
+    import pyarrow.parquet
+
+    audio = [{"bytes": path.read_bytes(), "path": path.name} for path in sorted(corpus.glob("*.wav"))[:4]]
+    pyarrow.parquet.write_table(pyarrow.table({"audio": audio, "text": ["a"] * 4}), tmp_path / "test.parquet")
+    words = ["transcribe", tmp_path / "test.parquet", "--model", checkpoint, *ALONE]
+    assert run_processes(rank, tmp_path, words, ranks=2) == [0, 0]
+    assert (tmp_path / "0.1").read_text() == alone(capsys, *words)
+
+
+def test_one_long_file_is_balanced_by_many_short_ones():
+    assert owners_by_duration([1, 1, 6, 1, 1, 1, 1], 2) == [1, 1, 0, 1, 1, 1, 1]
+
+
+@pytest.mark.slow
+def test_torchrun_itself(checkpoint, corpus, capsys):
+    words = ["transcribe", str(corpus), "--model", str(checkpoint), *ALONE]
+    launcher = [
+        "torch.distributed.run",
+        "--nproc_per_node=2",
+        "--master_addr=127.0.0.1",
+        f"--master_port={free_port()}",
+    ]
+    command, environment = (
+        [sys.executable, "-m", *launcher, "-m", "optimum_gaudi", *words],
+        {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stdout) == (0, alone(capsys, *words)), result.stderr

@@ -1,0 +1,115 @@
+"""A server on the card, in this process so that the card can be watched. The clients have threads."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from simulated_gaudi.card import watch
+from simulated_gaudi.settings import is_lazy
+
+from optimum_gaudi import Transcriber
+from optimum_gaudi.inference.options import DecodingOptions
+from optimum_gaudi.server.service import Service
+from optimum_gaudi.server.settings import Settings
+
+from ...server.servers import Client, noise, until
+from ...whisper import write_whisper
+
+GRAPH = "capture" if is_lazy() else "dynamo_graph"
+MINUTE = noise(60)
+
+
+def served(model, work, batch_size=8, **options):
+    """`work(client, worker)` runs once the server is warm. Returns what the card saw meanwhile."""
+    service = Service(Settings("model", port=0), DecodingOptions(**options))
+    transcriber = Transcriber.from_pretrained(model, device="hpu", dtype="float32", batch_size=batch_size, **options)
+
+    def use():
+        try:
+            client = Client(service.url)
+            until(lambda: client.health() == 200, 600)
+            compilations = client.metric("compilations_total")
+            with watch() as events:
+                work(client, service.routes.worker)
+            assert 0 < compilations == client.metric("compilations_total")
+            return events
+        finally:
+            service.stop()
+
+    with ThreadPoolExecutor(1) as thread:
+        outcome = thread.submit(use)
+        service.run(lambda: transcriber._engine)
+    return outcome.result()
+
+
+@contextmanager
+def stepped(worker):
+    """Each turn waits for a release, as if the card were slow. The list gets the tickets that each served."""
+    turn, permits, turns = worker.line.turn, threading.Semaphore(0), []
+
+    def held(tickets):
+        permits.acquire()
+        turns.append(served := turn(tickets))
+        return served
+
+    worker.line.turn = held
+    try:
+        yield permits, turns
+    finally:
+        worker.line.turn = turn
+        permits.release(2)
+
+
+@pytest.mark.parametrize("kind", ["ctc", "whisper"])
+def test_200_requests_of_any_kind_capture_nothing_and_fill_their_batches(kind, checkpoint, tmp_path):
+    draw, requests = random.Random(0), []
+    for seed in range(200):
+        fields = draw.choice([{"response_format": name} for name in ("json", "text", "srt", "vtt", "verbose_json")])
+        fields = draw.choice([fields, fields, {"stream": "true"}]) | {"temperature": draw.choice([0, 0, 0.4])}
+        if fields.get("response_format") == "verbose_json" and seed % 2:
+            fields["timestamp_granularities[]"] = "word"
+        if kind == "whisper":
+            fields |= draw.choice([{}, {"prompt": "ab"[: 1 + seed % 2]}, {"keywords[]": "c"}, {"language": "de"}])
+        requests.append((noise(draw.uniform(0.05, 1.3 if kind == "whisper" else 3), seed), fields))
+    options = {"window_seconds": 2} if kind == "ctc" else {"temperature": [0, 0.5]}
+    model = (
+        checkpoint if kind == "ctc" else write_whisper(tmp_path, untimed=False, max_target_positions=20, init_std=0.3)
+    )
+
+    def work(client, worker):
+        with ThreadPoolExecutor(32) as clients:
+            responses = list(clients.map(lambda each: client.post(each[0], **each[1]), requests))
+        assert {each.status_code for each in responses} == {200}
+        print(kind, "fill", client.metric("batch_fill"))
+        assert client.metric("batch_fill") >= 0.7
+        host = Transcriber.from_pretrained(model, device="cpu", dtype="float32", **options)
+        plain = [n for n, (_, fields) in enumerate(requests) if fields == {"response_format": "json", "temperature": 0}]
+        assert plain and [responses[n].json()["text"] for n in plain] == host([requests[n][0] for n in plain])
+
+    events = served(model, work, **options)
+    assert (events[GRAPH], events["recipe"], events["uncaptured"], events["fallback"]) == (0, 0, 0, 0)
+
+
+def test_an_hour_holds_up_no_short_request_and_stops_when_its_client_leaves(checkpoint):
+    hour = MINUTE[:4] + b"\xff" * 4 + MINUTE[8:40] + b"\xff" * 4 + MINUTE[44:] * 60
+
+    def work(client, worker):
+        with ThreadPoolExecutor(1) as clients, stepped(worker) as (permits, turns):
+            long = client.begin(hour)
+            permits.release(3)
+            until(lambda: len(turns) == 3 and len(turns[0][0].ready) >= 8)
+            submit, orders = worker.submit, []
+            worker.submit = lambda order: orders.append(order) or submit(order)
+            short = clients.submit(client.post, noise(1))
+            until(lambda: orders and orders[0].is_exhausted)
+            permits.release(2)  # The batch that is under way, and the next.
+            assert short.result(10).json()["text"] and len(turns) == 5
+            long.close()
+            until(lambda: worker._orders[0].is_cancelled)
+            permits.release(50)
+            until(lambda: not worker._orders)
+            assert len(turns) <= 6 and client.metric("requests_total", status="499") == 1
+
+    assert served(checkpoint, work, window_seconds=1)[GRAPH] == 0
