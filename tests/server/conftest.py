@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from ..whisper import write_whisper
@@ -6,7 +8,13 @@ from .servers import serving
 
 @pytest.fixture(scope="session")
 def tiny_whisper(tmp_path_factory):
-    return write_whisper(tmp_path_factory.mktemp("whisper"), untimed=False, seconds=2, init_std=0.3)
+    """It writes ASCII only. Other bytes would all read as the replacement character."""
+    folder = write_whisper(tmp_path_factory.mktemp("whisper"), untimed=False, seconds=2, init_std=0.3)
+    settings = json.loads((file := folder / "generation_config.json").read_text())
+    settings["suppress_tokens"] += range(94, 220)
+    settings["suppress_tokens"] += range(221, 256)
+    file.write_text(json.dumps(settings))
+    return folder
 
 
 @pytest.fixture(scope="module")
