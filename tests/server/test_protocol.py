@@ -90,7 +90,7 @@ def test_a_field_is_the_flag_and_leaves_the_next_request_alone(whisper, command,
     def text(*flags):
         return json.loads(command("whisper", audio, "--format", "jsonl", *flags))["text"]
 
-    audio = noise(1.2, seed=3)
+    audio = noise(1.5)
     assert whisper.transcribe(audio, **fields).text == text(*flags)
     assert whisper.transcribe(audio, temperature=0).text == text()
     assert text(*flags) != text() or "language" in fields
