@@ -1,16 +1,19 @@
 """Real recordings, in runs of minutes each: every recipe learns, and long audio is heard as well as its clips."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import jiwer
 import numpy as np
 import pytest
+import scipy.signal
 import soundfile
 import soxr
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
+import optimum_gaudi
 from optimum_gaudi import Transcriber, evaluate
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
@@ -132,3 +135,30 @@ def test_a_file_of_joined_clips_scores_and_times_its_words_as_they_do(speech, tm
     on_time = np.mean(np.array(errors) <= 0.06)
     print(f"WER: separate {wer[0]:.2%}, joined {wer[1]:.2%}; {on_time:.1%} of {len(errors)} words within 60 ms")
     assert wer[1] <= wer[0] + 0.015 and on_time >= 0.95
+
+
+def test_augmentation_helps_in_other_noises_and_rooms(speech, tmp_path):
+    """The test clips are degraded here, by other code and other recordings than training's."""
+    taught = {"noise": ["birds", "rain"], "rir": ["studio", "church", "seminar-room"]}
+    unheard = {kind: [] for kind in taught}
+    for kind, names in taught.items():
+        (tmp_path / kind).mkdir()
+        for path in sorted((speech / kind).iterdir()):
+            shutil.copy(path, tmp_path / kind) if path.stem in names else unheard[kind].extend(read_all([path]))
+    (paths, said), draw, degraded = clips(speech / "digits", "test"), np.random.default_rng(0), []
+    for n, path in enumerate(paths):
+        clip, room = soxr.resample(*soundfile.read(path), 16_000), unheard["rir"][n % 2]
+        clip = scipy.signal.fftconvolve(clip, room)[np.abs(room).argmax() :][: len(clip)]
+        noise = unheard["noise"][n // 2 % 2][draw.integers(400_000) :][: len(clip)]
+        degraded.append(clip + noise * clip.std() / noise.std() / 10 ** (draw.uniform(0, 10) / 20))
+    rates = []
+    for extra in ({}, {"speed_factors": [0.9, 1, 1.1], "noise_dir": tmp_path / "noise", "rir_dir": tmp_path / "rir"}):
+        flags = DIGITS_RECIPE | {"max_steps": 400, "mask_time_prob": 0, "save_strategy": "no", "report_to": "none"}
+        output = tmp_path / str(len(extra))
+        clean = optimum_gaudi.finetune(REAL_MODEL, speech / "digits", output, device="cpu", **flags, **extra)[
+            "eval_wer"
+        ]
+        rates.append((clean, jiwer.wer(said, Transcriber.from_pretrained(output, device="cpu")(degraded))))
+        print("clean and degraded:", rates[-1])
+    plain, augmented = rates
+    assert augmented[1] <= 0.75 * plain[1] and augmented[0] <= plain[0] + 0.01

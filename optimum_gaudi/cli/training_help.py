@@ -34,7 +34,10 @@ device:
 """
 _MODEL = """
   --model_name_or_path M          a checkpoint folder, or a name on the Hub
-  --lora_rank R                   train LoRA matrices instead of the whole model"""
+  --lora_rank R                   train LoRA matrices instead of the whole model
+  --speed_factors X...            play each clip at one of these speeds, such as 0.9 1 1.1
+  --noise_dir DIR                 mix noise into half of the clips; with --noise_snr LOW HIGH, default: 0 20
+  --rir_dir DIR                   give half of the clips a room response"""
 _TEXT = """
   --text_column_name NAME         default: text, sentence, transcription or transcript
   --max_duration_in_seconds S     leave longer clips out of training"""

@@ -6,6 +6,7 @@ from typing import Any
 from ..data.corpora.corpus import ReadOptions
 from ..errors import check_at_least
 from ..training.setup.fields import option
+from .augmenting import AugmentationArguments
 
 
 @dataclass(kw_only=True)
@@ -52,10 +53,14 @@ class CorpusArguments:
 
 
 @dataclass(kw_only=True)
-class TranscribedCorpusArguments(CorpusArguments):
+class TranscribedCorpusArguments(CorpusArguments, AugmentationArguments):
     text_column_name: str | None = option(None, "Default: text, sentence, transcription or transcript.")
     max_duration_in_seconds: float = option(20.0, "Leave longer clips out of training.")
     min_duration_in_seconds: float = option(0.0, "Leave shorter clips out of training.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_augmentation()
 
     def read_options(self, **more: Any) -> ReadOptions:
         return super().read_options(text_column=self.text_column_name, **more)

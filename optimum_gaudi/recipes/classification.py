@@ -18,6 +18,7 @@ from ..log import logger
 from ..training.arguments import GaudiTrainingArguments
 from ..training.setup.fields import option
 from .arguments import CorpusArguments
+from .augmenting import AugmentationArguments
 from .clips import Clips, screened, select_clips
 from .lora import LoraArguments
 from .recipe import Labels, Recipe
@@ -43,7 +44,7 @@ class ModelArguments(LoraArguments):
 
 
 @dataclass
-class DataArguments(CorpusArguments):
+class DataArguments(CorpusArguments, AugmentationArguments):
     dataset_name: str | None = option(None, "A corpus folder, a manifest, or a name on the Hub.")  # type: ignore[assignment]
     train_file: str | None = option(None, "A manifest to train on, in place of --dataset_name.")
     eval_file: str | None = option(None, "A manifest to evaluate on, in place of --dataset_name.")
@@ -52,6 +53,7 @@ class DataArguments(CorpusArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_augmentation()
         if (self.source is None) == (self.train_file is None and self.eval_file is None):
             raise UsageError("Name the corpus once: with --dataset_name, or with --train_file and --eval_file.")
         if not 0 < self.max_length_seconds <= MAX_TRAINING_SECONDS:

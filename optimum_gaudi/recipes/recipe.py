@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from ..training.batches.planned import plan_dataset
 from ..training.batches.task import Task
 from ..training.checkpoints.store import checkpoints_in, explained_if_unwritable
 from ..training.trainer import GaudiTrainer, trainer_for
+from .augmenting import AugmentationArguments
 from .clips import Clips, select_clips
 from .lora import with_lora
 from .model_card import write_model_card
@@ -89,6 +90,10 @@ class Recipe(Task):
         """The clips that the model cannot learn from."""
         return iter(())
 
+    def suits(self, dataset: SpeechDataset, speed: float) -> Sequence[bool]:
+        """Whether each clip can still be learnt when it is played so fast."""
+        return [count > 0 for count in dataset.frames_at(speed)]
+
     def dataset(self, clips: list[Utterance], labels: Labels) -> SpeechDataset:
         return SpeechDataset(clips, self.frontend, labels)
 
@@ -110,7 +115,11 @@ class Recipe(Task):
         goes_on = self.args.resume_from_checkpoint and not flags.get("--lora_rank") and base in map(Path.resolve, own)
         if self.model_args.model_name_or_path and not goes_on:
             flags[BASE_WEIGHTS] = self.checkpoint.weights_digest()
-        return flags
+        return flags | (self.data_args.augmentation_flags() if self._augments else {})
+
+    @property
+    def _augments(self) -> bool:
+        return isinstance(self.data_args, AugmentationArguments)
 
     def on_bad_clip(self, clip: Any, problem: str) -> None:
         self._clips.report_late(self.output, clip, problem)
@@ -149,6 +158,9 @@ class Recipe(Task):
             dataset = self.dataset(part, [labels[id(clip)] for clip in part]) if part else None
             if dataset is not None and part is clips.train and self.options.needs == "text":
                 dataset = replace(dataset, whole_only=True)
+            if dataset is not None and part is clips.train and self._augments:
+                augmentation = self.data_args.augmentation(len(part), partial(self.suits, dataset))
+                dataset = replace(dataset, augmentation=augmentation)
             datasets.append(dataset)
             if dataset is not None:
                 plan = plan_dataset(dataset, self.args, training=part is clips.train)

@@ -16,6 +16,7 @@ from ...models.frontend import Frontend
 from ..audio.decoders import AudioError
 from ..audio.parts import TRUNCATED
 from ..audio.waveforms import Clip, Waveform, load, sample_count
+from ..augmentation import Augmentation
 from .buckets import BucketPlan, Shape, plan_buckets
 from .threads import prefetched, side_by_side
 
@@ -31,7 +32,7 @@ class Slot(NamedTuple):
     clip: int
     shape: Shape
     crop: float = 0.0
-    """Where to cut a clip that is too long: 0 keeps its start, and 1 its end."""
+    """Where to cut a clip that is too long: 0 keeps its start, and 1 its end. It also seeds its augmentation."""
 
 
 class Row(NamedTuple):
@@ -82,6 +83,7 @@ class SpeechDataset(Dataset[Row]):
     """Longer utterances are cropped."""
     whole_only: bool = False
     """If so, an utterance that turns out to be cut short counts as one that cannot be decoded."""
+    augmentation: Augmentation | None = None
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -95,14 +97,20 @@ class SpeechDataset(Dataset[Row]):
         """Samples per clip, known without decoding."""
         return [sample_count(self._cropped(clip, 0), self.sampling_rate) for clip in self.clips]
 
+    def frames_at(self, speed: float) -> list[int]:
+        """The fewest that each clip has when it is played so fast. A header may count one sample too many."""
+        return self.frontend.count_frames([math.ceil(max(length - 1, 0) / speed) for length in self.lengths])
+
     def plan(self, rows: int, seconds: float | None, max_buckets: int, replicas: int = 1) -> BucketPlan:
         """Batches of at most `rows` clips, if that is not 0, and of at most `seconds` of padded audio."""
         labels = None if self.labels is None else [max(len(labels), 1) for labels in self.labels]
         samples = None if seconds is None else max(round(seconds * self.sampling_rate), 1)
         if not self.frontend.has_fixed_window:
-            return plan_buckets(
-                self.lengths, rows or None, max_buckets, label_lengths=labels, replicas=replicas, max_samples=samples
+            widths = self.lengths if self.augmentation is None else self.augmentation.longest(self.lengths)
+            plan = plan_buckets(
+                widths, rows or None, max_buckets, label_lengths=labels, replicas=replicas, max_samples=samples
             )
+            return replace(plan, real_samples=sum(self.lengths))
         # All audio fills one window, so the buckets are those of the labels.
         rows = rows or max((samples or 0) // self.frontend.window, 1)
         plan = plan_buckets(labels or [0] * len(self), rows, max_buckets, replicas=replicas)
@@ -119,8 +127,11 @@ class SpeechDataset(Dataset[Row]):
                 raise AudioError(clip.repairs[TRUNCATED])
         except AudioError as error:
             return self._row(slot, _SILENCE)._replace(problem=str(error))
+        problems: list[str] = []
+        if self.augmentation is not None:
+            waveform, problems = self.augmentation(waveform, self.sampling_rate, slot.clip, slot.crop)
         row = self._row(slot, waveform, [] if self.labels is None else self.labels[slot.clip])
-        return row._replace(repairs=tuple(clip.repairs.values()))
+        return row._replace(repairs=(*clip.repairs.values(), *problems))
 
     def __getitems__(self, slots: Sequence[Slot]) -> list[Row]:
         return side_by_side(self.__getitem__, slots)

@@ -71,13 +71,16 @@ class CTCRecipe(Recipe):
 
     @staticmethod
     def misfits(clips: Sequence[Utterance], labels: Labels, frontend: Frontend) -> Iterator[Finding]:
-        """Each token takes a frame, and two equal neighbours a blank between them."""
         # A header's length may be one sample more than the decoder returns.
         counts = frontend.count_frames([sample_count(clip, frontend.sampling_rate) - 1 for clip in clips])
         for clip, ids, frames in zip(clips, labels, counts, strict=True):
-            if frames <= 2 * len(ids) and frames < (needed := max(len(ids) + sum(map(operator.eq, ids, ids[1:])), 1)):
+            if frames <= 2 * len(ids) and frames < (needed := _frames_for(ids)):
                 detail = f"It has {frames} frames, and its text needs {needed}."
                 yield Finding(clip, "too short for their transcript", detail)
+
+    def suits(self, dataset: SpeechDataset, speed: float) -> Sequence[bool]:
+        pairs = zip(dataset.frames_at(speed), dataset.labels or (), strict=True)
+        return [frames > 2 * len(ids) or frames >= _frames_for(ids) for frames, ids in pairs]
 
     def read(self, outputs: Tensor, batch: Mapping[str, Tensor]) -> list[_Hypothesis]:
         frames, blank = self.model.frames_in(batch).tolist(), self.model.config.pad_token_id
@@ -108,3 +111,8 @@ class CTCRecipe(Recipe):
 
 
 RECIPE = CTCRecipe
+
+
+def _frames_for(ids: Sequence[int]) -> int:
+    """Each token takes a frame, and two equal neighbours a blank between them."""
+    return max(len(ids) + sum(map(operator.eq, ids, ids[1:])), 1)

@@ -137,6 +137,12 @@ class Seq2SeqRecipe(Recipe):
             if len(ids) > (limit := frontend.config.max_target_positions):
                 yield Finding(clip, f"with more than Whisper's {limit} tokens", f"It has {len(ids)}.")
 
+    def suits(self, dataset: SpeechDataset, speed: float) -> Sequence[bool]:
+        """A label with timestamps fits only its own speed."""
+        pairs: Any = zip(dataset.clips, dataset.lengths, strict=True)
+        window, is_timed = self.frontend.window, self._style.is_timed
+        return [speed == 1 or (length / speed <= window and not is_timed(clip)) for clip, length in pairs]
+
     def read(self, outputs: Any, batch: Mapping[str, Tensor]) -> list[str]:
         args, features, filler = self.args, batch[self.frontend.input_name], (batch["clips"] == FILLER).tolist()
         limit, beams = args.generation_max_length or self.model.config.max_target_positions, args.generation_num_beams
