@@ -7,6 +7,7 @@ HERE = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "optimum_gaudi" / "version.py").read_text())
 EXTRAS = {
     "datasets": ["datasets>=3"],
+    "kenlm": ["flashlight-text; python_version < '3.13' and platform_machine == 'x86_64'"],
     "lora": ["peft>=0.15"],
     "plot": ["matplotlib"],
     "serve": ["fastapi>=0.115", "langcodes>=3.4", "prometheus-client", "python-multipart>=0.0.18", "uvicorn>=0.30"],
@@ -44,6 +45,7 @@ setup(
         "jiwer>=4",
         "numpy>=1.23",
         "packaging",
+        "rapidfuzz>=3.9",
         "regex",
         "safetensors",
         "silero-vad>=6.3",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer
 
 from ..adapter import ensure_adapted
@@ -71,6 +72,14 @@ class Checkpoint:
             return str(path) if (path := Path(self.name, file)).is_file() else None
         with self._explained("model", "Give a folder, or a name on the Hugging Face Hub that you can reach"):
             return hub_file(self.name, file, **self._hub_options())
+
+    def folder(self, name: str) -> list[Path]:
+        """The files in one of its folders, which are downloaded if need be."""
+        root = self.name
+        if not Path(root).is_dir():
+            with self._explained("model", "Give a folder, or a name on the Hugging Face Hub that you can reach"):
+                root = snapshot_download(root, allow_patterns=f"{name}/*", **self._hub_options())
+        return sorted(path for path in Path(root, name).glob("[!.]*") if path.is_file())
 
     def weights_digest(self) -> str:
         with self._explained("weights of", "Check that they are whole"):

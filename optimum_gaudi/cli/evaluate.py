@@ -33,6 +33,9 @@ def add_command(commands: Any) -> Parser:
     )
     parser.flag("output", type=path_of, metavar="FILE", help="write each clip's result to this .csv or .jsonl file")
     parser.flag("overwrite", action="store_true", help="replace that file")
+    parser.flag(
+        "tune_lm", action="store_true", help="find the best --lm_weight and --word_bonus, on the validation split"
+    )
     parser.flag("json", action="store_true", help="print the result as one JSON object")
     parser.set_defaults(run=shared(_evaluate))
     return parser
@@ -44,6 +47,8 @@ def _evaluate(options: argparse.Namespace, crew: Any) -> int:
     from ..inference.jobs.evaluation import evaluate
 
     check_at_least(0, options, "worst")
+    if options.tune_lm and (options.lm is None or len(options.model) > 1):
+        raise UsageError("--tune_lm chooses the weights of a language model. Give --lm, and one --model.")
     passed_on = {name: getattr(options, name) for name in ("split", "output", "overwrite")} | {"crew": crew}
     if is_classifier(options.model, len(options.model)):
         refuse_flags(options, "a classifier", "normalization", "text_column_name")
@@ -57,7 +62,11 @@ def _evaluate(options: argparse.Namespace, crew: Any) -> int:
                 raise UsageError(
                     f"QUANT_CONFIG keeps one model's measurements, in {file}. Give one --model, or unset it."
                 )
-        passed_on |= {"normalization": options.normalization or "standard", "worst": options.worst}
+        passed_on |= {
+            "normalization": options.normalization or "standard",
+            "worst": options.worst,
+            "tunes": options.tune_lm,
+        }
         models = [transcribing_model(name, options) for name in options.model]
         result = evaluate(options.data, models, read_options(options), **passed_on)
         lines = _side_by_side(result) if "models" in result else _as_text(result)
@@ -97,6 +106,10 @@ def _as_text(result: dict[str, Any]) -> list[str]:
         "{substitutions} substitutions, {deletions} deletions and {insertions} insertions in {words} words",
         _SPEED,
         "Text normalization {normalization}",
+        *(
+            ["The best weights for these clips: --lm_weight {lm_weight:g} --word_bonus {word_bonus:g}"]
+            * ("trials" in result)
+        ),
     ]
     lines = [line.format(**result) for line in lines] + _failures(result)
     for row in result["worst"]:

@@ -1,6 +1,7 @@
 """`optimum-gaudi transcribe`, `classify` and `embed`."""
 
 import argparse
+import os
 import sys
 from functools import partial
 from typing import Any
@@ -76,6 +77,8 @@ def _with_reading(parser: Parser) -> Parser:
 
 def _transcribe(options: argparse.Namespace, crew: Any) -> int:
     from ..checkpoints import Checkpoint
+    from ..checkpoints.identity import file_digest
+    from ..inference.ctc.search.lexicon import locate_model
     from ..inference.jobs.formats import TRANSCRIPTS
 
     options.timestamps |= (options.format or getattr(options.output, "suffix", "")[1:].lower()) in ("srt", "vtt")
@@ -84,6 +87,9 @@ def _transcribe(options: argparse.Namespace, crew: Any) -> int:
     settings |= {"precision": precision_of(model.name, options).identity(), "row_languages": True}
     if Checkpoint(model.name).port().recognition_task == "seq2seq":
         settings["vad_and_fallback"] = True
+    elif options.lm is not None:
+        path = locate_model(options.lm, Checkpoint(model.name))
+        settings["lm"] = f"digest {file_digest(str(path))}" if os.access(path, os.R_OK) else None
     return _run(options, crew, model, settings, _output_of(TRANSCRIPTS, options), "transcribed")
 
 

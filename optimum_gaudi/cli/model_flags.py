@@ -10,11 +10,21 @@ from ..execution.precisions import FLOATS, FP8_TARGETS, PRECISIONS
 from ..log import logger
 from .parser import Parser
 
-DECODING = ("language", "task", "no_vad", "temperature", "beam_size", "prompt", "hotwords", "word_timestamps")
+DECODING: tuple[str, ...] = (
+    "language",
+    "task",
+    "no_vad",
+    "temperature",
+    "beam_size",
+    "prompt",
+    "hotwords",
+    "word_timestamps",
+)
+DECODING += ("lm", "lm_weight", "word_bonus")
 """Each is None unless it is given, as in a job from before it existed."""
 
 
-def add_model_flags(parser: Parser, more: str = "", transcribes: bool = True) -> None:
+def add_model_flags(parser: Parser, more: str = "", transcribes: bool = True, decodes: bool = True) -> None:
     parser.flag("model", action="append", required=True, help=f"a checkpoint folder, or a name on the Hub{more}")
     eight_bits = "int8 is for a CPU, and float8 for what calibrate wrote; " if transcribes else ""
     parser.flag(
@@ -29,6 +39,7 @@ def add_model_flags(parser: Parser, more: str = "", transcribes: bool = True) ->
     parser.flag("window_seconds", type=float, metavar="S", help="hear longer clips in windows of this length")
     if transcribes:
         parser.flag("fp8_target", choices=FP8_TARGETS, help="whose FP8 to emulate without a card; default: gaudi2")
+    if transcribes and decodes:
         _add_decoding_flags(parser)
 
 
@@ -53,10 +64,15 @@ def _add_decoding_flags(parser: Parser) -> None:
         metavar="T",
         help="Whisper: those to try in turn for a window that fails; default: 0 0.2 0.4 0.6 0.8 1",
     )
-    parser.flag("beam_size", type=int, metavar="N", help="Whisper: search with so many beams; default: 1, or greedy")
+    parser.flag("beam_size", type=int, metavar="N", help="default: 1 for Whisper, and 32 with --lm or --hotwords")
     parser.flag("prompt", metavar="TEXT", help="Whisper: text whose style and spellings every window is to follow")
-    parser.flag("hotwords", nargs="+", action="extend", metavar="WORD", help="Whisper: names and terms to expect")
+    parser.flag("hotwords", nargs="+", action="extend", metavar="WORD", help="names and terms to expect")
     parser.flag("word_timestamps", action="store_true", default=None, help="Whisper: time each word, as CTC models do")
+    parser.flag(
+        "lm", metavar="FILE", help="CTC: an n-gram model, as ARPA or a KenLM binary; auto is the checkpoint's own"
+    )
+    parser.flag("lm_weight", type=float, metavar="X", help="of its log probabilities; default: 0.4")
+    parser.flag("word_bonus", type=float, metavar="X", help="added for each word, with --lm; default: 0.5")
 
 
 class _Joined(argparse.Action):
@@ -90,10 +106,13 @@ def decoding_options(options: argparse.Namespace) -> Any:
         timestamps=getattr(options, "timestamps", False),
         vad=not options.no_vad,
         temperature=options.temperature,
-        beam_size=1 if options.beam_size is None else options.beam_size,
+        beam_size=options.beam_size,
         prompt=options.prompt,
         hotwords=options.hotwords,
         word_timestamps=bool(options.word_timestamps),
+        lm=options.lm,
+        lm_weight=options.lm_weight,
+        word_bonus=options.word_bonus,
     )
 
 
@@ -101,7 +120,7 @@ def transcribing_model(name: str, options: argparse.Namespace) -> Any:
     from ..inference.jobs.commands import transcribing
     from ..inference.jobs.crew import Model
 
-    keywords = _running(options) | vars(decoding_options(options))
+    keywords = running(options) | vars(decoding_options(options))
     return Model(name, partial(transcribing, name, fp8_target=options.fp8_target, **keywords))
 
 
@@ -110,7 +129,7 @@ def loader_of(name: str, options: argparse.Namespace) -> Any:
     from ..inference.vectors.loading import Loader
 
     refuse_flags(options, f"{name}, which writes no text", *DECODING, "fp8_target")
-    return Loader(name, window_seconds=options.window_seconds, **_running(options))
+    return Loader(name, window_seconds=options.window_seconds, **running(options))
 
 
 def refuse_flags(options: argparse.Namespace, model: str, *names: str) -> None:
@@ -127,6 +146,6 @@ def precision_of(name: str, options: argparse.Namespace) -> Any:
     return Precision.choose(select_backend(options.device), options.dtype, options.fp8_target, Checkpoint(name))
 
 
-def _running(options: argparse.Namespace) -> dict[str, Any]:
+def running(options: argparse.Namespace) -> dict[str, Any]:
     passed_on = {name: getattr(options, name) for name in ("device", "dtype", "batch_size", "cuda_graphs")}
     return passed_on | {"graphs": not options.no_graphs}

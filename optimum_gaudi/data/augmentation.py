@@ -19,7 +19,7 @@ from .corpora.screening import unfit, unreadable, without
 from .utterance import Utterance
 
 SHARE = 0.5
-"""Of the clips that get a room, and independently of those that get noise. The rest keep the model good on clean ones."""
+"""Of the clips that get a room, and independently of those that get noise. The rest keep clean speech familiar."""
 _LONGEST_ROOM_SECONDS = 10
 
 
@@ -48,7 +48,7 @@ class Augmentation:
         for recordings, apply in ((self.rooms, _in_room), (self.noises, self._with_noise)):
             if recordings and random.random() < SHARE and len(waveform):
                 try:
-                    waveform = apply(waveform, recordings[random.integers(len(recordings))], rate, random)
+                    waveform = apply(waveform, recordings[int(random.integers(len(recordings)))], rate, random)
                 except AudioError as error:
                     problems.append(f"{error} It augments nothing.")
         return waveform, problems
@@ -57,7 +57,7 @@ class Augmentation:
         """A short one is repeated."""
         seconds = min(len(waveform) / rate, noise.duration)
         samples = load(noise.segment(random.random() * (noise.duration - seconds), seconds), rate)
-        samples, ratio = np.resize(samples, len(waveform)), 10 ** (random.uniform(*self.snr) / 20)
+        samples, ratio = np.resize(samples, len(waveform)), 10 ** (random.uniform(self.snr[0], self.snr[1]) / 20)
         return waveform + _as_loud_as(waveform, samples) / np.float32(ratio)
 
 

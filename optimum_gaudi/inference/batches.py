@@ -29,6 +29,7 @@ _OVERLAP_SHARE = 3 / 8
 _DYNAMIC_ROWS, _STATIC_BUCKETS = 64, 8
 # Clips are sorted by length within so many batches. More would save padding, but hold results back.
 _BATCHES_PER_GROUP = 16
+_OUT_OF_MEMORY = "Lower --batch_size or --window_seconds."
 
 
 class Collector(Protocol):
@@ -72,15 +73,36 @@ class BatchedEngine(Engine[Result]):
         """On the host, what is kept of each of the first rows, which have so many real `frames`."""
         raise NotImplementedError
 
-    @torch.no_grad()
     def predict(self, batch: Mapping[str, Tensor], lengths: Sequence[int] = ()) -> list[Any]:
         """For the first rows, which have so many samples."""
-        with explained_if_out_of_memory("Lower --batch_size or --window_seconds."):
+        return self._collect(self._launch(batch), lengths)
+
+    @torch.no_grad()
+    def _launch(self, batch: Mapping[str, Tensor]) -> Any:
+        with explained_if_out_of_memory(_OUT_OF_MEMORY):
             names = [self.frontend.input_name, "attention_mask"]
             if not self.is_static and batch["attention_mask"][:, -1:].all():
                 names.pop()
-            inputs = {name: batch[name].to(self._model.device) for name in names}
-            return self._read(self.runner.forward(self._model, inputs), self.frontend.count_frames(lengths))
+            outputs = self.runner.forward(self._model, {name: batch[name].to(self._model.device) for name in names})
+            self.runner.backend.mark_step()
+            return outputs
+
+    def _collect(self, outputs: Any, lengths: Sequence[int]) -> list[Any]:
+        with explained_if_out_of_memory(_OUT_OF_MEMORY):
+            return self._read(outputs, self.frontend.count_frames(lengths))
+
+    def _predicted(self, batches: Iterator[tuple[Shape, list[int], Any, Any]]) -> Iterator[tuple[Any, list[Any]]]:
+        """From a shape, its rows' lengths, a batch and a note, that note and the rows.
+
+        The device has begun the next batch when one is handed out, so the host's work on it costs no time.
+        """
+        done: list[tuple[Any, list[Any]]] = []
+        for shape, lengths, batch, note in prefetched(batches):
+            self.usage.count(shape, lengths)
+            outputs = self._launch(batch)
+            yield from done
+            done = [(note, self._collect(outputs, lengths))]
+        yield from done
 
     def windows(self, clip: Clip) -> Iterator[Window]:
         if sample_count(clip, self.sampling_rate) <= self.longest_row:
@@ -141,7 +163,7 @@ class BatchedEngine(Engine[Result]):
     def _of_short(self, clips: Sequence[Clip]) -> list[Result | AudioError]:
         dataset = SpeechDataset(clips, self.frontend)
 
-        def batches() -> Iterator[tuple[Shape, list[int], dict[str, Any]]]:
+        def batches() -> Iterator[tuple[Shape, list[int], Any, Any]]:
             order = np.argsort(np.negative(dataset.lengths), kind="stable").tolist()
             while order:
                 shape = self._shape_for(dataset.lengths[order[0]], len(order))
@@ -149,31 +171,30 @@ class BatchedEngine(Engine[Result]):
                 rows = dataset.__getitems__(
                     [Slot(clip, shape) for clip in members + [FILLER] * (shape.rows - len(members))]
                 )
-                yield shape, [row.samples for row in rows[: len(members)]], dataset.collate(rows)
+                real = rows[: len(members)]
+                yield shape, [row.samples for row in real], dataset.collate(rows), real
 
         results: dict[int, Result | AudioError] = {}
-        for shape, lengths, batch in prefetched(batches()):
-            self.usage.count(shape, lengths)
-            for index, row, length in zip(batch["clips"].tolist(), self.predict(batch, lengths), lengths, strict=False):
-                (collector := self.collector()).add(0, row)
-                results[index] = self._result(clips[index], collector, length)
-            results.update({clip: AudioError(problem) for clip, problem in batch.get("problems", {}).items()})
+        for rows, predicted in self._predicted(batches()):
+            for row, heard in zip(rows, predicted, strict=True):
+                (collector := self.collector()).add(0, heard)
+                clip = clips[index := row.slot.clip]
+                results[index] = AudioError(row.problem) if row.problem else self._result(clip, collector, row.samples)
         return [results[index] for index in range(len(clips))]
 
     def _of_long(self, clip: Clip) -> Result | AudioError:
         expected = math.ceil(sample_count(clip, self.sampling_rate) / self._hop)
         windows, collector, end = self.windows(clip), self.collector(), 0
 
-        def batches() -> Iterator[tuple[Shape, list[Window], dict[str, Any]]]:
+        def batches() -> Iterator[tuple[Shape, list[int], Any, Any]]:
             while some := list(islice(windows, self._shape_for(self.window, expected).rows)):
                 shape = self._shape_for(self.window, len(some))
-                yield shape, some, self._filler_batch(shape, [window.samples for window in some])
+                waveforms = [window.samples for window in some]
+                yield shape, list(map(len, waveforms)), self._filler_batch(shape, waveforms), some
 
-        for shape, some, batch in prefetched(batches()):
-            lengths = [len(window.samples) for window in some]
-            self.usage.count(shape, lengths)
-            end = some[-1].start + lengths[-1]
-            for window, row in zip(some, self.predict(batch, lengths), strict=True):
+        for some, predicted in self._predicted(batches()):
+            end = some[-1].start + len(some[-1].samples)
+            for window, row in zip(some, predicted, strict=True):
                 collector.add(window.start // self.stride, row)
         return self._result(clip, collector, end)
 

@@ -1,5 +1,6 @@
 """The choices that change a transcript."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from ..errors import UsageError
 FALLBACK = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 UNGUARDED: Mapping[str, Any] = MappingProxyType({"vad": False, "temperature": 0.0})
 """Keywords under which Whisper's first text for every window stands."""
-_HOTTEST, _MOST_TEMPERATURES, _MOST_BEAMS = 2, 20, 32
+_HOTTEST, _MOST_TEMPERATURES, _MOST_BEAMS, _LARGEST_WEIGHT = 2, 20, 1000, 100
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,13 @@ class DecodingOptions:
     timestamps: bool = False
     vad: bool = True
     temperature: float | Sequence[float] | None = None
-    beam_size: int = 1
+    beam_size: int | None = None
     prompt: str | None = None
     hotwords: str | Sequence[str] | None = None
     word_timestamps: bool = False
+    lm: str | os.PathLike[str] | None = None
+    lm_weight: float | None = None
+    word_bonus: float | None = None
 
     def __post_init__(self) -> None:
         given = _as_list(FALLBACK if self.temperature is None else self.temperature)
@@ -37,12 +41,24 @@ class DecodingOptions:
             raise UsageError(
                 f"The temperature is {self.temperature!r}. Give 1 to {_MOST_TEMPERATURES} numbers from 0 to {_HOTTEST}."
             )
-        if not (isinstance(self.beam_size, Integral) and 1 <= self.beam_size <= _MOST_BEAMS):
+        beams = 1 if self.beam_size is None else self.beam_size
+        if not (isinstance(beams, Integral) and 1 <= beams <= _MOST_BEAMS):
             raise UsageError(f"The beam size is {self.beam_size!r}. Choose a whole number from 1 to {_MOST_BEAMS}.")
-        if self.beam_size > 1 and 0 not in given:
+        if beams > 1 and 0 not in given:
             raise UsageError("Beams apply only at temperature 0. Add 0 to --temperature, or drop --beam_size.")
         if not all(isinstance(each, str) for each in [self.prompt or "", *_as_list(self.hotwords)]):
             raise UsageError("The prompt or a hotword is not text. Pass a string, or for hotwords a list of strings.")
+        for name, value in self.weights.items():
+            least = 0 if name == "lm_weight" else -_LARGEST_WEIGHT
+            if not (isinstance(value, Real) and least <= float(value) <= _LARGEST_WEIGHT):
+                raise UsageError(f"--{name} is {value!r}. Give a number from {least} to {_LARGEST_WEIGHT}.")
+            if self.lm is None:
+                raise UsageError(f"--{name} weighs a language model. Add --lm, or drop it.")
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Those of the language model that were given."""
+        return {name: value for name in ("lm_weight", "word_bonus") if (value := getattr(self, name)) is not None}
 
     @property
     def temperatures(self) -> list[float]:
@@ -61,4 +77,4 @@ class DecodingOptions:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else [value] if isinstance(value, str | Real) else list(value)
+    return [] if value is None else [value] if isinstance(value, str | Real | os.PathLike) else list(value)

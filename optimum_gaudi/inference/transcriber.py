@@ -22,6 +22,7 @@ from ..execution.plan import ExecutionPlan
 from ..execution.runner import Runner
 from ..models.port import static_head
 from .ctc.engine import CTCEngine
+from .ctc.search.lexicon import with_language_model
 from .engine import Engine
 from .measuring import Calibration
 from .options import DecodingOptions
@@ -55,10 +56,13 @@ class Transcriber:
         fp8_target: str | None = None,
         vad: bool = True,
         temperature: float | Sequence[float] | None = None,
-        beam_size: int = 1,
+        beam_size: int | None = None,
         prompt: str | None = None,
         hotwords: str | Sequence[str] | None = None,
         word_timestamps: bool = False,
+        lm: str | os.PathLike[str] | None = None,
+        lm_weight: float | None = None,
+        word_bonus: float | None = None,
     ) -> None:
         """Use `model` on the device and in the dtype that it has, which must suit `dtype`. It is adapted in place.
 
@@ -67,10 +71,13 @@ class Transcriber:
         options = DecodingOptions(
             window_seconds, language, task, timestamps, vad, temperature, beam_size, prompt, hotwords, word_timestamps
         )
+        options = replace(options, lm=lm, lm_weight=lm_weight, word_bonus=word_bonus)
         ensure_adapted(model)
         self.model, self.feature_extractor, self.tokenizer = model, feature_extractor, tokenizer
         if (head := static_head(model)) is None or head.task not in _ENGINES:
             raise UsageError(f"{type(model).__name__} cannot transcribe. Pass Whisper, or a model with a CTC head.")
+        if head.task == "ctc":
+            options = with_language_model(options, Checkpoint(head.name_or_path))
         plan = ExecutionPlan.for_inference(model.device, graphs, cuda_graphs)
         precision: Any = dtype
         if not isinstance(precision, Precision):
@@ -102,10 +109,13 @@ class Transcriber:
         fp8_target: str | None = None,
         vad: bool = True,
         temperature: float | Sequence[float] | None = None,
-        beam_size: int = 1,
+        beam_size: int | None = None,
         prompt: str | None = None,
         hotwords: str | Sequence[str] | None = None,
         word_timestamps: bool = False,
+        lm: str | os.PathLike[str] | None = None,
+        lm_weight: float | None = None,
+        word_bonus: float | None = None,
     ) -> "Transcriber":
         """Load a checkpoint folder or Hub name.
 
@@ -117,7 +127,8 @@ class Transcriber:
         windows of 8 s. `language` picks an MMS adapter, or spares Whisper its detection. `task` and segment
         `timestamps` are Whisper's, and so are these: `vad` leaves out what is not speech. `temperature` lists those to
         try in turn for a window that fails, and one value means no fallback. `prompt` and `hotwords` precede every
-        window. `word_timestamps` fills in `words`.
+        window. `word_timestamps` fills in `words`. A CTC model takes `hotwords` and `beam_size` too, and an n-gram
+        model's file as `lm`, or "auto" for the checkpoint's own, with `lm_weight` and `word_bonus`.
         """
         kind = str(device).partition(":")[0]
         backend = select_backend(kind)
@@ -126,6 +137,9 @@ class Transcriber:
         config = checkpoint.config()
         recognition = checkpoint.port(config).recognition_task
         adapter = language if recognition == "ctc" else None
+        if recognition == "ctc":  # Here, where the revision is known, and before the weights are loaded.
+            chosen = with_language_model(DecodingOptions(lm=lm, lm_weight=lm_weight, word_bonus=word_bonus), checkpoint)
+            lm, lm_weight, word_bonus = chosen.lm, chosen.lm_weight, chosen.word_bonus
         tokenizer, feature_extractor = checkpoint.tokenizer(adapter), checkpoint.feature_extractor()
         model, missing = checkpoint.model(recognition, config)
         if missing:
@@ -150,6 +164,9 @@ class Transcriber:
             prompt=prompt,
             hotwords=hotwords,
             word_timestamps=word_timestamps,
+            lm=lm,
+            lm_weight=lm_weight,
+            word_bonus=word_bonus,
             dtype=cast(str, precision),  # Chosen already, and with this revision's measurements.
         )
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import regex
 
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u30fc]"
-"""A character of a script that puts no spaces between words."""
+from ..data.text.spelling import UNSPACED
+
 _SPACE_INSIDE_UNSPACED = regex.compile(rf"(?<={UNSPACED}[\p{{M}}\u3001\u3002\uff01\uff0c\uff1f]*) (?={UNSPACED})")
 _NEEDS_NO_SPACE = regex.compile(rf"\s|{UNSPACED}|[\u3000-\u303f\uff00-\uffef]")
 

@@ -58,7 +58,7 @@ class Ask:
             task="translate" if is_translation else defaults.task,
             timestamps=defaults.timestamps or format in ("srt", "vtt"),
             temperature=temperature or defaults.temperature,
-            beam_size=1,  # The decoder's own are fixed, and only temperature 0 uses them.
+            beam_size=None,  # The decoder's own are fixed, and only temperature 0 uses them.
             prompt=given["prompt"][0] if given["prompt"] else defaults.prompt,
             hotwords=given["keywords"] + given["hotwords"] or defaults.hotwords,
             word_timestamps=wants_words or defaults.word_timestamps,

@@ -120,7 +120,8 @@ def test_embed_gives_stocks_speaker_vectors_and_refuses_a_scrap(saved, run, data
     stock = saved(WavLMForXVector, **SPEAKER)
     soundfile.write(data / "scrap.wav", np.ones(3000) / 9, 16_000)
     run("embed", data, "--output", tmp_path / "out", "--batch_size", 4, status=1)
-    assert len(arrays := arrays_in(tmp_path / "out")) == 7 and "too little for this model" in caplog.text
+    arrays = arrays_in(tmp_path / "out")
+    assert len(arrays) == 7 and "too little for this model" in caplog.text
     for path, array in arrays.items():
         assert_close(array, stock(path).embeddings[0], 1e-3)
 
@@ -138,7 +139,8 @@ def test_embed_gives_stocks_speaker_vectors_and_refuses_a_scrap(saved, run, data
 def test_embed_gives_stocks_features(saved, run, data, tmp_path, model_class, overrides, layer, pool):
     stock, flags = saved(model_class, **overrides), [] if layer is None else [f"--layer={layer}"]
     run("embed", data, "--output", tmp_path / "out", "--batch_size", 4, "--pool", pool, *flags)
-    assert len(arrays := arrays_in(tmp_path / "out")) == 7
+    arrays = arrays_in(tmp_path / "out")
+    assert len(arrays) == 7
     for path, array in arrays.items():
         output = stock(path, lambda model: model.base_model, output_hidden_states=True)
         frames = (output.last_hidden_state if layer is None else output.hidden_states[layer])[0]

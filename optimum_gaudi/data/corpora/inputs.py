@@ -13,6 +13,8 @@ from ..audio.decoders import AudioError
 from ..audio.held import HeldAudio
 from ..utterance import Utterance
 from .corpus import Corpus, NoCorpusError, ReadOptions
+from .layouts.folders import loose_clips
+from .layouts.tree import Folder
 
 STANDARD_INPUT = "-"
 
@@ -32,6 +34,8 @@ def gather_inputs(inputs: Sequence[str], split: str | None, options: ReadOptions
         elif path.exists() and not path.is_file():  # A pipe can be read only once.
             with path.open("rb") as pipe:
                 clips.append(Utterance(path.stem, HeldAudio.of_file(pipe, str(path)), channel=options.channel))
+        elif options.needs == "text" and path.is_file():
+            clips += loose_clips(path.parent, Folder(path.parent, os.listdir(path.parent)), [path.name], options)
         else:
             clips.append(Utterance(path.stem, str(path), channel=options.channel))
     tell_namesakes_apart(clips)

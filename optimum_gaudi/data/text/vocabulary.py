@@ -67,6 +67,7 @@ class LabelEncoder:
         letters = [token for token in self._ids if len(token) == 1 or token.isalpha()]
         has_upper, has_lower = (any(map(is_case, letters)) for is_case in (str.isupper, str.islower))
         self._case = None if has_upper == has_lower else upper if has_upper else lower
+        self.is_cased = has_upper and has_lower
         long_tokens = sorted((token for token in self._ids if len(token) > 1), key=len, reverse=True)
         self._long_token = re.compile(f"({'|'.join(map(re.escape, long_tokens)) or '(?!)'})")
         self._dropped = {mark for mark in _punctuation() if mark not in self._ids}

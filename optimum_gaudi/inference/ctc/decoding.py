@@ -1,24 +1,19 @@
-"""From the likeliest token of each frame to text and timed words."""
+"""From the chosen token of each frame to text and timed words."""
 
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import regex
 
-from ..transcript import UNSPACED, Transcript, Word
+from ...data.text.spelling import Spelling
+from ..transcript import Transcript, Word
+from .search.beam import Beam
 from .stitching import Frames, Stitcher
-
-_STARTS_A_WORD = regex.compile(rf"(?!\p{{M}}){UNSPACED}")
 
 
 class GreedyDecoder:
     def __init__(self, tokenizer: Any, frame_seconds: float) -> None:
-        self.tokenizer, self.frame_seconds = tokenizer, frame_seconds
-        vocabulary = tokenizer.get_vocab()
-        self.delimiter = vocabulary.get(getattr(tokenizer, "word_delimiter_token", None), vocabulary.get(" "))
-        # In a script without spaces, or a vocabulary of phonemes, each token is timed by itself.
-        self._alone = {id for token, id in vocabulary.items() if self.delimiter is None or _STARTS_A_WORD.match(token)}
+        self.tokenizer, self.frame_seconds, self.spelling = tokenizer, frame_seconds, Spelling(tokenizer)
 
     def __call__(self, frames: Frames, duration: float) -> Transcript:
         if len(frames.ids) == 0:
@@ -29,9 +24,9 @@ class GreedyDecoder:
 
         groups: list[list[int]] = [[]]
         for run, id in enumerate(ids):
-            if id == self.delimiter or id in self._alone:
+            if id in self.spelling.starts:
                 groups.append([])
-            if id not in (blank, self.delimiter):
+            if id != blank and id not in self.spelling.spaces:
                 groups[-1].append(run)
         text, groups = self.tokenizer.decode(ids), list(filter(None, groups))
         spellings = text.split()
@@ -49,27 +44,49 @@ class GreedyDecoder:
         return Transcript(text, duration, tuple(word for word in words if word.word))
 
 
-class Transcription(Stitcher):
-    """One clip's, while its windows come in."""
+class Transcription:
+    """One clip's, while its windows come in. A `beam` chooses the tokens."""
 
-    def __init__(self, decode: GreedyDecoder) -> None:
-        super().__init__(decode.tokenizer.pad_token_id)
-        self._decode, self._seen = decode, 0
+    def __init__(self, decode: GreedyDecoder, beam: Beam | None = None) -> None:
+        self.stitcher, self._decode, self._beam = Stitcher(decode.spelling.blank), decode, beam
+        self._chosen: list[Frames] = []
+        self._seen = 0
         self._told: list[int] = []
         self._untold: list[int] = []
 
+    def add(self, first_frame: int, row: Frames) -> None:
+        self.stitcher.add(first_frame, row)
+        self._choose()
+
     def result(self, seconds: float) -> Transcript:
-        return self._decode(self.whole(), seconds)
+        self.stitcher.close()
+        self._choose()
+        return self._decode(Frames.joined(self._chosen + ([self._beam.finish()] if self._beam else [])), seconds)
 
     def news(self) -> str:
         """The whole words that have been settled since the last call."""
-        new, self._seen = self.settled[self._seen :], len(self.settled)
+        self._choose()
+        new, self._seen = self._chosen[self._seen :], len(self._chosen)
         ids = [id for id, _ in groupby(chain(self._untold, *(frames.ids.tolist() for frames in new)))] if new else []
-        self._untold = ids or self._untold
-        if (delimiter := self._decode.delimiter) not in ids:
+        self._untold, starts = ids or self._untold, self._decode.spelling.starts
+        if not (end := max((index for index, id in enumerate(ids) if id in starts), default=0)):
             return ""
-        end, text_of = len(ids) - 1 - ids[::-1].index(delimiter), self._decode.tokenizer.decode
         # With what came before, since the spaces between words depend on both sides.
+        text_of = self._decode.tokenizer.decode
         if text := text_of(self._told + ids[:end])[len(text_of(self._told)) :]:
             self._told, self._untold = ids[:end], ids[end:]
         return text
+
+    def _choose(self) -> None:
+        settled, self.stitcher.settled = self.stitcher.settled, []
+        self._chosen += (self._beam.add(each) if self._beam else Frames(*each[:2]) for each in settled)
+
+
+class Hearing(NamedTuple):
+    frames: Frames
+    duration: float
+
+
+class Undecoded(Stitcher):
+    def result(self, seconds: float) -> Hearing:
+        return Hearing(self.whole(), seconds)

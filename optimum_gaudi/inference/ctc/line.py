@@ -12,6 +12,7 @@ from ...models.whisper.prompts import code_of_name
 from ..options import DecodingOptions
 from ..sharing import Line, Ticket
 from ..transcript import Transcript
+from .decoding import Transcription
 from .engine import CTCEngine
 
 _WIDTHS_PER_DOUBLING = 2
@@ -27,9 +28,9 @@ class _Piece(NamedTuple):
 
 
 class _Ticket(Ticket):
-    def __init__(self, engine: CTCEngine, clip: Clip) -> None:
+    def __init__(self, engine: CTCEngine, clip: Clip, transcription: Transcription) -> None:
         super().__init__()
-        self._engine, self._clip, self._end, self.transcription = engine, clip, 0, engine.collector()
+        self._engine, self._clip, self._end, self.transcription = engine, clip, 0, transcription
         self.rows_in_work = 0
 
     def pieces(self) -> Iterator[_Piece]:
@@ -52,6 +53,7 @@ class CTCLine(Line):
     def __init__(self, engine: CTCEngine) -> None:
         super().__init__()
         self._engine, self.rows, rate = engine, engine.rows_for(engine.window, _MANY), engine.sampling_rate
+        engine.wants_choices = True  # Any request may bring hotwords.
         widths = [min(rate, engine.longest_row)]
         while widths[-1] < engine.longest_row:
             widths.append(min(round_up_to_ladder(widths[-1] + 1, rate, _WIDTHS_PER_DOUBLING), engine.longest_row))
@@ -65,11 +67,13 @@ class CTCLine(Line):
     def ticket(self, clip: Clip, options: DecodingOptions, languages: Sequence[str], divided: bool) -> Ticket:
         if options.task == "translate":
             raise UsageError("A CTC model cannot translate. Ask for a transcription, or serve Whisper.")
-        if (options.prompt or "").strip() or options.phrases:
-            raise UsageError("A CTC model takes no prompt and no keywords. Send neither, or serve Whisper.")
+        if (options.prompt or "").strip():
+            raise UsageError("A CTC model takes no prompt. Send keywords, or serve Whisper.")
         if (own := self._engine.language) and languages and not any(_is_same(each, own) for each in languages):
             raise UsageError(f"This model hears the language {own} only. Name that one, or none.")
-        return _Ticket(self._engine, clip)
+        engine = self._engine
+        scorer = engine.scorer if options.phrases == engine.options.phrases else engine.scorer_for(options)
+        return _Ticket(engine, clip, engine.transcription(scorer))
 
     def turn(self, tickets: Sequence[Any]) -> Sequence[Ticket]:
         engine, (shape, members) = self._engine, self._next_batch([each for each in tickets if each.ready])
@@ -80,7 +84,7 @@ class CTCLine(Line):
         batch = engine.frontend.collate(rows + [rows[0][:0]] * (shape.rows - len(rows)), shape.samples)
         predicted = engine.predict(batch, [piece.samples for piece in pieces])
         for ticket, piece, frames in zip(members, pieces, predicted, strict=True):
-            ticket.transcription.add(piece.start // engine.stride, frames)
+            ticket.transcription.stitcher.add(piece.start // engine.stride, frames)  # Another thread searches.
             ticket.rows_in_work -= 1
         self.counts.steps += 1
         self.counts.slot_steps += shape.rows

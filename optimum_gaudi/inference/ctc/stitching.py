@@ -1,5 +1,6 @@
 """The frames of overlapping windows as one sequence again."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,27 @@ class Frames(NamedTuple):
     ids: NDArray[Any]
     """The likeliest token of each frame."""
     probabilities: NDArray[Any]
+    choices: NDArray[Any] | None = None
+    """`[frames, some]`: the likeliest tokens in order, where more than the first is wanted."""
+    scores: NDArray[Any] | None = None
+    """Their log probabilities."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Frames"]) -> "Frames":
+        columns: Any = (None if each[0] is None else np.concatenate(each) for each in zip(*parts, strict=True))
+        return cls(*columns)
 
     def cut(self, first: int, end: int | None = None) -> "Frames":
-        return Frames(self.ids[first:end], self.probabilities[first:end])
+        columns: Any = (None if each is None else each[first:end] for each in self)
+        return Frames(*columns)
+
+    def scores_of(self, ids: NDArray[Any]) -> NDArray[Any]:
+        """For `ids` `[frames or 1, N]`. One that is not among a frame's choices is impossible."""
+        assert self.choices is not None and self.scores is not None
+        found = np.full((len(self.ids), ids.shape[1]), -np.inf, np.float32)
+        for choices, scores in zip(self.choices.T, self.scores.T, strict=True):
+            np.copyto(found, scores[:, None], where=choices[:, None] == ids)
+        return found
 
 
 class Stitcher:
@@ -35,9 +54,14 @@ class Stitcher:
             frames, first = frames.cut(seam - first), seam
         self._pending, self._pending_from = frames, first
 
+    def close(self) -> None:
+        """After the last window."""
+        self.settled += [] if self._pending is None else [self._pending]
+        self._pending = None
+
     def whole(self) -> Frames:
-        assert self._pending is not None
-        return Frames(*map(np.concatenate, zip(*self.settled, self._pending, strict=True)))
+        self.close()
+        return Frames.joined(self.settled)
 
 
 def _best_seam(earlier: NDArray[Any], later: NDArray[Any], blank: int) -> int:

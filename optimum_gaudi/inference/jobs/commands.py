@@ -48,11 +48,11 @@ def run_job(
     clips = list(each_channel(clips)) if by_channel else clips
     name = str(Path(model.name).resolve()) if Path(model.name).exists() else model.name
     with open_output(clips, {"model": name, **settings}) as writer:
-        if finished := len(clips) - len(writer.todo) - len(writer.spared):
+        if (finished := len(clips) - len(writer.todo) - len(writer.spared)) > 0:
             logger.info("Skipping %d of %d clips, which %s already holds.", finished, len(clips), output)
         for clip in () if writer.settings.get("row_languages") else clips:
             clip.language = None
-        job = Job(writer.todo, partly_done=len(writer.todo) < len(clips))
+        job = Job(writer.todo, options.needs, partly_done=len(writer.todo) < len(clips))
         try:
             _write(job, model, writer, crew or Crew())
         except OSError as error:

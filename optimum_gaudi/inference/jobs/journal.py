@@ -38,6 +38,8 @@ class Entry:
     language: str | None = None
     output: str | None = None
     """The digest of what was written. None if that is not known, and so may have been edited."""
+    text: str | None = None
+    """The digest of the transcript that was aligned."""
 
 
 class Journal:
@@ -80,6 +82,8 @@ class Journal:
         """Whether the clip was begun with these settings, and is still the same."""
         if (entry := self.entry_of(clip)) is None or entry.audio is None or entry.language != self._language_of(clip):
             return False
+        if entry.text != self._text_of(clip):
+            return False
         if (digest := self._digests.of(clip.audio)) is not None and entry.audio in (digest, ""):
             entry.place, entry.relative = place_of(clip), self._relative(clip)
             entry.version, entry.audio = version_of(clip.audio), digest
@@ -96,7 +100,7 @@ class Journal:
         version = version_of(clip.audio)
         audio = self._digests.of(clip.audio) if version == self._versions[id(clip)] else None  # It changed meanwhile.
         where = place_of(clip), self._relative(clip), part_of(clip)
-        self._append(asdict(Entry(name, *where, version, audio, self._language_of(clip), output)))
+        self._append(asdict(Entry(name, *where, version, audio, self._language_of(clip), output, self._text_of(clip))))
 
     def end(self, ending: str) -> None:
         self._append({"ending": ending})
@@ -107,6 +111,9 @@ class Journal:
 
     def _language_of(self, clip: Utterance) -> str | None:
         return clip.language if self.settings.get("row_languages") else None
+
+    def _text_of(self, clip: Utterance) -> str | None:
+        return digest_of_all([ascii(clip.text)]) if self.settings.get("task") == "align" else None
 
     def _relative(self, clip: Utterance) -> str | None:
         with suppress(ValueError):  # On another drive.

@@ -19,6 +19,7 @@ from .sources import part_of, place_of
 from .writing import check_writable_folder, encoded, refuse_to_overwrite, replace_file, sole_writer
 
 _DEVICE_NAME = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+_ENDINGS = {"textgrid": "TextGrid"}
 # Whoever writes one of these endings means a file.
 _OTHER_FORMATS = re.compile(
     r"(nd)?json|[ct]sv|xlsx?|docx?|pdf|md|html?|xml|ya?ml|text|log|ass|ssa|sub|lrc|ctm|textgrid"
@@ -68,11 +69,12 @@ def open_output(
             f"--output ends in .{suffix}, which is not a format that is written. "
             f"End it in .{', .'.join(some)} or .{last}, or name a folder."
         )
-    format = format or (suffix if is_file else "txt")
+    format = format or (suffix if is_file else "txt" if "txt" in kind.formats else "jsonl")
     if is_file and suffix != format:
         raise UsageError(f"--output ends in .{suffix}, but --format is {format}. Change one of them.")
-    if format in SUBTITLES and len(clips) > 1 and (path is None or is_file):
-        raise UsageError(f"Each of the {len(clips)} clips needs a subtitle file of its own. Give --output a folder.")
+    if format not in ("txt", "jsonl") and len(clips) > 1 and (is_file or (path is None and format != "ctm")):
+        what = "subtitle" if format in SUBTITLES else format
+        raise UsageError(f"Each of the {len(clips)} clips needs a {what} file of its own. Give --output a folder.")
     if path is None:
         yield Output(clips, format, kind.render, stream, settings)
         return
@@ -135,7 +137,8 @@ class Files(Output):
             replace_file(file, content)
 
     def file_of(self, clip: Utterance) -> Path:
-        return self._only_file or self._journal.path.with_name(f"{file_stem(self._names[id(clip)])}.{self._format}")
+        ending = _ENDINGS.get(self._format, self._format)
+        return self._only_file or self._journal.path.with_name(f"{file_stem(self._names[id(clip)])}.{ending}")
 
     def _may_write(self, clip: Utterance) -> bool:
         file, entry = self.file_of(clip), self._journal.entry_of(clip)

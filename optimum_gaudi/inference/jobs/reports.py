@@ -34,10 +34,14 @@ def reserved(output: Path | None, overwrite: bool) -> Iterator[None]:
         yield
 
 
-def clips_to_score(data: Any, options: ReadOptions, split: str | None) -> tuple[Job, dict[int, str]]:
+def clips_to_score(
+    data: Any, options: ReadOptions, split: str | None, tunes: bool = False
+) -> tuple[Job, dict[int, str]]:
     """By default the test split, else validation, else all. With the name of each, by its identity."""
     corpus = Corpus.open(data, options)
-    split = split or corpus.splits_for("test", "validation", or_else="--split {} or --split all")
+    if tunes and split is None and corpus.splits_for("test") and not corpus.splits_for("validation"):
+        raise UsageError(f"{corpus.name} has no validation split to tune on. Name another with --split.")
+    split = split or corpus.splits_for(*([] if tunes else ["test"]), "validation", or_else="--split {} or --split all")
     tell_namesakes_apart(clips := corpus.select(split))
     corpus.report(whole=(is_whole := corpus.splits_in(split) is None))
     job = Job(clips, options.needs)

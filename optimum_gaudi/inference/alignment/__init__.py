@@ -1,0 +1,1 @@
+"""Times for text that is known."""

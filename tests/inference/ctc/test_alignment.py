@@ -1,0 +1,185 @@
+"""Aligning text to frames in which every letter's place is known."""
+
+import json
+import random
+import re
+import string
+
+import numpy as np
+import pytest
+import soundfile
+
+from optimum_gaudi.cli import main
+from optimum_gaudi.data.text.spelling import Spelling
+from optimum_gaudi.data.utterance import Utterance
+from optimum_gaudi.inference.alignment import anchors
+from optimum_gaudi.inference.alignment.aligner import Aligner
+from optimum_gaudi.inference.alignment.sentences import pieces_of
+from optimum_gaudi.inference.alignment.trellis import Trellis
+from optimum_gaudi.inference.ctc.decoding import Hearing
+from optimum_gaudi.inference.ctc.engine import CTCEngine
+
+from ...helpers import TOKENS, finetune
+from ...whisper import write_whisper
+from .frames import spoken, tokenizer_of
+
+LETTERS = ["_", *TOKENS[1:]]
+
+
+def say(words):
+    """What a model hears, and each word's span in seconds."""
+    heard, spans = "_" * 10, []
+    for word in words.upper().split():
+        letters = "__".join(word)
+        spans.append((0.02 * len(heard), 0.02 * (len(heard) + len(letters))))
+        heard += letters + "__||______"
+    return heard, spans
+
+
+@pytest.fixture
+def align(tmp_path):
+    aligner = Aligner(Spelling(tokenizer_of(LETTERS, tmp_path)), 0.02)
+    return lambda text, heard: aligner(Utterance("a", "a", text), Hearing(spoken(heard, LETTERS), len(heard) / 50))
+
+
+def middles(spans):
+    return pytest.approx([(start + end) / 2 for start, end in spans], abs=0.011)
+
+
+def middles_of(words):
+    return [(word.start + word.end) / 2 for word in words]
+
+
+def test_words_keep_their_spelling_and_oddities_shift_nothing(align):
+    heard, spans = say("the story begins the cafe opened in nineteen ten it's well known um that she rode home")
+    text = "The “Café” opened — in 1910. Nobody ever said this sentence. It’s well-known that 日 she wrote home!"  # noqa: RUF001
+    result = align(text, heard)
+    assert [word.word for word in result.words] == text.split()
+    expected = [*spans[3:7], (spans[7][0], spans[8][1]), spans[9], (spans[10][0], spans[11][1]), *spans[13:15]]
+    timed = [word for word in result.words if word.start is not None and word.word != "1910."]
+    assert " ".join(word.word for word in result.words if word.start is None).endswith(
+        "Nobody ever said this sentence. 日"
+    )
+    assert middles_of(timed[:-2] + timed[-1:]) == middles([*expected[:4], *expected[5:], spans[-1]])
+    assert [word.word for word in timed if word.confidence < 0.9] == ["wrote"]
+
+
+def test_a_numeral_gets_the_speech_in_its_place_with_no_confidence(align):
+    heard, spans = say("in nineteen ten they left")
+    result = align("In 1910, they left", heard)
+    assert middles_of(result.words) == middles([spans[0], (spans[1][0], spans[2][1]), *spans[3:]])
+    assert [word.confidence for word in result.words][:2] == [
+        pytest.approx(1, abs=0.01),
+        0,
+    ] and not result.untranscribed
+
+
+@pytest.mark.parametrize(("text", "heard"), [("", "_A_"), ("a b", ""), ("? 12", "___"), ("aaaa bbbb cccc", "_")])
+def test_nothing_to_align_is_no_error(align, text, heard):
+    result = align(text, heard)
+    assert [(word.word, word.start) for word in result.words] == [(word, None) for word in text.split()]
+    assert " ".join(piece.text for piece in pieces_of(result) if piece.problem).split() == text.split()
+
+
+def prose(count, seed):
+    draw = random.Random(seed)
+    return ["".join(draw.choices(string.ascii_lowercase, k=draw.randint(2, 7))) for _ in range(count)]
+
+
+def test_a_long_recording_is_aligned_in_small_parts(align, monkeypatch):
+    sizes, best_path = [], Trellis.best_path
+    monkeypatch.setattr(
+        Trellis, "best_path", lambda *a: sizes.append(len(a[1].ids) * len(a[0]._columns)) or best_path(*a)
+    )
+    said = prose(900, 0)
+    heard, spans = say(" ".join(word[:-1] + "x" if n % 9 == 4 else word for n, word in enumerate(said)))
+    words = align(" ".join([*said[60:300], *prose(20, 1), *said[300:600], *said[640:]]), heard).words
+    assert {word.start for word in words[240:260]} == {None}
+    assert middles_of(words[:240] + words[260:]) == pytest.approx(np.mean(spans[60:600] + spans[640:], 1), abs=0.1)
+    assert len(sizes) > 10 and max(sizes) < 2_000_000
+
+
+def test_the_text_of_another_recording_gets_no_confidence_and_bounded_parts(align, monkeypatch):
+    monkeypatch.setattr(anchors, "_LARGEST", 200_000)
+    result = align(" ".join(prose(200, 2)), say(" ".join(prose(200, 3)))[0])
+    assert len(result.words) == 200 and all(piece.problem for piece in pieces_of(result))
+
+
+def test_a_long_sentence_is_cut_at_its_longest_pause(align):
+    said = prose(60, 4)
+    pieces = list(
+        pieces_of(align(" ".join(said), say(" ".join(said[:25]))[0] + "_" * 30 + say(" ".join(said[25:]))[0]))
+    )
+    assert pieces[0].text.split() == said[:25] and " ".join(piece.text for piece in pieces).split() == said
+    assert all(0 < piece.end - piece.start < 15.5 and not piece.problem for piece in pieces)
+
+
+SAID = "hello there mr bell said yes to all it cost five pounds then he went home"
+TEXT = 'Mr. Bell said "yes" to all.\nIt cost 5 pounds. Nobody would ever say such a thing. Then he went home.'
+
+
+@pytest.fixture
+def run(checkpoint, tmp_path, monkeypatch, capsys):
+    """The command on talk.wav, in which the model hears SAID."""
+    heard = say(SAID)[0]
+    soundfile.write(tmp_path / "talk.wav", np.random.normal(0, 0.1, 320 * len(heard) + 80), 16_000)
+    (tmp_path / "talk.txt").write_text(TEXT)
+    monkeypatch.setattr(CTCEngine, "_read", lambda *_: [spoken(heard, LETTERS)])
+
+    def command(*flags, data=tmp_path / "talk.wav", status=0):
+        assert main(list(map(str, ["align", data, "--model", checkpoint, "--device", "cpu", *flags]))) == status
+        return capsys.readouterr()[status == 2]
+
+    return command
+
+
+def test_every_format_has_the_same_times(run, tmp_path):
+    row = json.loads(run())
+    timed = [(word["start"], word["end"], word["word"]) for word in row["words"] if word["start"] is not None]
+    assert [word["word"] for word in row["words"]] == TEXT.split() and len(timed) == 14
+    fields = [line.split() for line in run("--format", "ctm").splitlines()]
+    assert [(float(a), round(float(a) + float(b), 3), word) for _, _, a, b, word, _ in fields] == timed
+    run("--format", "TextGrid", "--output", tmp_path / "grids", data=tmp_path)
+    grid = (tmp_path / "grids/talk.TextGrid").read_text()
+    intervals = re.findall(r'xmin = (\S+)\s+xmax = (\S+)\s+text = "((?:[^"]|"")*)"\n', grid)
+    assert [(float(a), float(b), text.replace('""', '"')) for a, b, text in intervals if text] == timed
+    assert [end for _, end, _ in intervals[:-1]] == [start for start, *_ in intervals[1:]]
+    assert f"intervals: size = {len(intervals)}" in grid
+    for format in ("srt", "vtt"):
+        lines = [line for line in run("--format", format).splitlines() if re.search("[a-z]", line)]
+        assert " ".join(lines).split() == [word for *_, word in timed]
+
+
+def test_an_edited_transcript_is_aligned_again(run, tmp_path, caplog):
+    for _ in range(2):
+        run("--output", tmp_path / "out.jsonl")
+    assert "Skipping 1 of 1" in caplog.text
+    (tmp_path / "talk.txt").write_text(SAID)
+    run("--output", tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text())["text"] == SAID
+
+
+def test_cut_writes_a_corpus_and_lists_the_rest(run, checkpoint, tmp_path, caplog):
+    run("--cut", cut := tmp_path / "cut")
+    kept, left = (
+        list(map(json.loads, (cut / f"{name}.jsonl").read_text().splitlines())) for name in ("metadata", "left_out")
+    )
+    assert [row["text"] for row in kept] == ['Mr. Bell said "yes" to all.', "Then he went home."]
+    assert [(row["detail"], row["problem"].split()[-1]) for row in left] == [
+        ("It cost 5 pounds.", "lacks"),
+        ("Nobody would ever say such a thing.", "spoken"),
+        ("", "transcript"),
+    ]
+    spans, (start, end) = say(SAID)[1], kept[0]["source_span"]
+    assert spans[1][1] < start < spans[2][0] and spans[7][1] < end < spans[8][0]
+    whole, part = (soundfile.read(path)[0] for path in (tmp_path / "talk.wav", cut / kept[0]["file_name"]))
+    np.testing.assert_allclose(part, whole[round(start * 16_000) : round(end * 16_000)], atol=1e-4)
+    assert "already holds a corpus" in run("--cut", cut, status=2)
+    caplog.clear()
+    assert finetune(checkpoint, cut, tmp_path / "trained")["train_samples"] == 2 and "left_out" not in caplog.text
+
+
+def test_mistakes(run, tmp_path, caplog):
+    assert "no CTC head" in run("--model", write_whisper(tmp_path / "whisper"), status=2)
+    (tmp_path / "talk.txt").unlink()
+    assert run(status=1) == "" and "has no transcript" in caplog.text
