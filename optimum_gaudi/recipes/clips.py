@@ -12,6 +12,7 @@ from ..data.audio.parts import TRUNCATED
 from ..data.corpora.corpus import ALL, Corpus, ReadOptions
 from ..data.corpora.layouts import Omission
 from ..data.corpora.layouts.common import role_of
+from ..data.corpora.layouts.own_outputs import LEFT_OUT
 from ..data.corpora.screening import (
     MAX_TRAINING_SECONDS,
     Finding,
@@ -29,8 +30,6 @@ from ..errors import UsageError, some_of
 from ..log import logger
 from ..models.frontend import Frontend
 from .arguments import CorpusArguments, TranscribedCorpusArguments
-
-LEFT_OUT = "left_out.jsonl"
 
 
 class NoClipLeftError(UsageError):

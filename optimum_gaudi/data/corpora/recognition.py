@@ -16,6 +16,7 @@ from .layouts import LOOSE, READERS, Omission, Part, ReadOptions
 from .layouts.common import role_of
 from .layouts.folders import loose_clips
 from .layouts.manifests import is_own, lists_audio
+from .layouts.own_outputs import LEFT_OUT
 from .layouts.tree import Tree
 
 # A larger part is read again when it is wanted, so that the splits which a command does not use take no memory.
@@ -181,7 +182,8 @@ class Recognition:
         for path in self._tree.named("*", 3):
             if path not in self._claimed and path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
                 if is_own(path, self._options):
-                    self.omissions.append(Omission("file", str(path), "that optimum-gaudi wrote"))
+                    if path.name != LEFT_OUT:  # Nobody expects that one to be read.
+                        self.omissions.append(Omission("file", str(path), "that optimum-gaudi wrote"))
                 elif lists_audio(path, self._options):
                     self.omissions.append(Omission("file", str(path), "that may be manifests, and are read if named"))
 

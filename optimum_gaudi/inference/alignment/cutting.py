@@ -12,6 +12,7 @@ import soundfile
 
 from ...data.audio.waveforms import load
 from ...data.corpora.inputs import Names
+from ...data.corpora.layouts.own_outputs import LEFT_OUT
 from ...data.utterance import Utterance
 from ...errors import UsageError, first_line
 from ...log import logger
@@ -23,7 +24,7 @@ from .aligner import Alignment
 from .sentences import pieces_of
 
 _RATE, _FORMAT = 16_000, 1
-_MANIFEST, _LEFT_OUT = "metadata.jsonl", "left_out.jsonl"
+_MANIFEST = "metadata.jsonl"
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def open_cuts(
     clips: Sequence[Utterance], settings: Mapping[str, Any], *, beside: OpenOutput, folder: Path, overwrite: bool
 ) -> Iterator[Output]:
     check_writable_folder(folder, "--cut")
-    if not overwrite and any((folder / name).exists() for name in ("clips", _LEFT_OUT, _MANIFEST, "metadata.csv")):
+    if not overwrite and any((folder / name).exists() for name in ("clips", LEFT_OUT, _MANIFEST, "metadata.csv")):
         raise UsageError(f"{folder} already holds a corpus. Choose another --cut, or add --overwrite.")
     with sole_writer(folder / ".cut.lock", folder), beside(clips, settings) as output:
         yield _Cuts(distinct_clips(clips), output, folder)
@@ -48,7 +49,7 @@ class _Cuts(Output):
     def start(self) -> None:
         self._other.start()
         (self._folder / "clips").mkdir(exist_ok=True)
-        for name in (_MANIFEST, _LEFT_OUT):
+        for name in (_MANIFEST, LEFT_OUT):
             replace_file(self._folder / name, b"")
 
     def write(self, clip: Utterance, result: Any) -> None:
@@ -64,7 +65,7 @@ class _Cuts(Output):
         kept = self._counts.pop(None, 0)
         logger.info("%s has %d clips, %.1f min in all.", self._folder, kept, self._seconds / 60)
         if left_out := ", ".join(f"{count} {problem}" for problem, count in self._counts.items()):
-            logger.warning("Pieces that were left out: %s. %s lists them.", left_out, self._folder / _LEFT_OUT)
+            logger.warning("Pieces that were left out: %s. %s lists them.", left_out, self._folder / LEFT_OUT)
 
     def _cut(self, clip: Utterance, alignment: Alignment) -> None:
         stem = self._stems.new(file_stem(clip.id))
@@ -79,7 +80,7 @@ class _Cuts(Output):
             }
             if problem or start is None or end is None:
                 row = {"id": clip.id, "audio": None, "split": clip.split, "problem": problem, "detail": text}
-                self._append(_LEFT_OUT, row | origin)
+                self._append(LEFT_OUT, row | origin)
                 continue
             samples = load(clip.segment(start, end - start), _RATE).clip(-1, 1)
             soundfile.write(content := io.BytesIO(), samples, _RATE, "PCM_16", format="FLAC")

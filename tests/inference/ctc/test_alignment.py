@@ -176,7 +176,7 @@ def test_cut_writes_a_corpus_and_lists_the_rest(run, checkpoint, tmp_path, caplo
     np.testing.assert_allclose(part, whole[round(start * 16_000) : round(end * 16_000)], atol=1e-4)
     assert "already holds a corpus" in run("--cut", cut, status=2)
     caplog.clear()
-    assert finetune(checkpoint, cut, tmp_path / "trained")["train_samples"] == 2 and "left_out" not in caplog.text
+    assert finetune(checkpoint, cut, tmp_path / "trained")["train_samples"] == 2 and "Passed over" not in caplog.text
 
 
 def test_mistakes(run, tmp_path, caplog):

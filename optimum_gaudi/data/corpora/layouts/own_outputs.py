@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ....log import logger
 
+LEFT_OUT = "left_out.jsonl"
 _REPORT = {"id", "audio", "reference", "text", "wer", "cer"}
 _OTHERS = (
     {"id", "audio", "duration", "text", "words"},
@@ -23,7 +24,7 @@ def is_report(columns: Collection[str]) -> bool:
 
 def is_own_table(path: Path, columns: Collection[str]) -> bool:
     """Once it is renamed to be a manifest, a transcript is one."""
-    is_transcribed = path.with_name(f".{path.name}.journal").exists() or path.name == "transcripts.jsonl"
+    is_transcribed = path.with_name(f".{path.name}.journal").exists() or path.name in ("transcripts.jsonl", LEFT_OUT)
     return is_report(columns) or (is_transcribed and any(each.issubset(columns) for each in _OTHERS))
 
 
