@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 import transformers
 from packaging.version import Version
 from torch import Tensor, nn
@@ -39,6 +40,9 @@ CHECKPOINTING_MAY_BE_REENTRANT = "activation_checkpointing" not in STOCK_ARGUMEN
 
 # After resuming in mid-epoch, these miscount the batches and never step on a last group that is short.
 RESUMED_EPOCH_DROPS_ITS_SHORT_STEP = Version(transformers.__version__).release < (4, 57)
+
+# From 5.0 on, weights are rounded to the config's dtype as they load. Parakeet's says bf16 of weights in fp32.
+LOAD_IN_FLOAT32 = {"dtype": torch.float32} if Version(transformers.__version__).major >= 5 else {}
 
 
 def drop_hub_kernels(model: nn.Module) -> None:

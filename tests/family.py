@@ -7,11 +7,17 @@ import torch
 import transformers
 from transformers.models.wav2vec2.modeling_wav2vec2 import _sample_negative_indices
 
-from .helpers import clips_of, frames_in, model_pair, random_batch
+from .helpers import frames_in, model_pair, random_batch
 
 _HEADS = ("Model", "ForCTC", "ForSequenceClassification", "ForAudioFrameClassification", "ForXVector")
 _STABLE = {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}
 _FEW_BUCKETS = {"num_buckets": 16, "max_bucket_distance": 20}
+_CONFORMER = {"conv_depthwise_kernel_size": 5, "conformer_conv_dropout": 0.0}
+_BERT = _CONFORMER | {
+    "feature_projection_input_dim": 16,
+    "left_max_position_embeddings": 6,
+    "right_max_position_embeddings": 2,
+}
 # One row per model: its class prefix, its heads, and what its tiny config needs.
 MODELS = [
     ("Wav2Vec2", (*_HEADS, "ForPreTraining"), {}),
@@ -20,7 +26,12 @@ MODELS = [
     ("UniSpeech", _HEADS[:3], {}),
     ("UniSpeechSat", _HEADS, {}),
     ("WavLM", _HEADS, _FEW_BUCKETS),
+    ("Wav2Vec2Conformer", (*_HEADS, "ForPreTraining"), _CONFORMER),
+    ("Wav2Vec2Bert", _HEADS, _BERT),
+    *([("Parakeet", ("Model", "ForCTC"), {})] if hasattr(transformers, "ParakeetForCTC") else []),
 ]
+# Of the models that take filter banks: the samples of one position.
+_HOPS, BINS = {"Wav2Vec2Bert": 320, "Parakeet": 160}, 16
 _VARIANTS = {
     "adapter": ("Wav2Vec2", "ForCTC", {"add_adapter": True, "num_adapter_layers": 1}),
     "xvector-adapter": ("Wav2Vec2", "ForXVector", {"add_adapter": True, "num_adapter_layers": 1}),
@@ -29,6 +40,13 @@ _VARIANTS = {
     "hubert-layer-sum": ("Hubert", "ForSequenceClassification", _STABLE | {"use_weighted_layer_sum": True}),
     "hubert-batch-norm": ("Hubert", "ForCTC", {"conv_pos_batch_norm": True, "feat_proj_layer_norm": False}),
     "wavlm-large": ("WavLM", "ForXVector", _STABLE | _FEW_BUCKETS | {"use_weighted_layer_sum": True}),
+    "conformer-rotary": ("Wav2Vec2Conformer", "ForCTC", _CONFORMER | {"position_embeddings_type": "rotary"}),
+    "bert-adapter": (
+        "Wav2Vec2Bert",
+        "ForCTC",
+        _BERT
+        | {"add_adapter": True, "use_intermediate_ffn_before_adapter": True, "position_embeddings_type": "rotary"},
+    ),
 }
 _SIZES = {
     "num_labels": 3,
@@ -53,7 +71,22 @@ class Case:
 
     @property
     def stock_class(self):
-        return getattr(transformers, self.prefix + self.head)
+        return getattr(transformers, (self.prefix + self.head).replace("ParakeetModel", "ParakeetEncoder"))
+
+    @property
+    def input_name(self):
+        return "input_features" if self.prefix in _HOPS else "input_values"
+
+    @property
+    def learns_a_position_bias(self):
+        is_rotary = self.config.get("position_embeddings_type") == "rotary"
+        return self.prefix in ("WavLM", "Wav2Vec2Conformer", "Wav2Vec2Bert", "Parakeet") and not is_rotary
+
+    def positions(self, samples):
+        return frames_in(samples) * 320 // _HOPS[self.prefix] if self.prefix in _HOPS else samples
+
+    def inputs(self, batch):
+        return {name: batch[name] for name in (self.input_name, "attention_mask") if name in batch}
 
     def pair(self, **overrides):
         # The diversity loss is a batch statistic, so it has no value for a clip alone.
@@ -66,6 +99,11 @@ class Case:
         width, random = width or max(lengths), np.random.default_rng(seed)
         batch = random_batch(lengths, width, seed, label_width=12)
         rows, frames = len(lengths), frames_in(width)
+        if self.prefix in _HOPS:
+            mask = torch.arange(self.positions(width)) < torch.tensor(list(map(self.positions, lengths)))[:, None]
+            noise = torch.tensor(random.normal(size=(*mask.shape, BINS))).float()
+            batch = {"input_features": torch.where(mask[:, :, None], noise, 9 * noise), "labels": batch["labels"]}
+            batch["attention_mask"] = mask.long()
         if self.head in ("Model", "ForPreTraining"):
             del batch["labels"]
         elif self.head == "ForAudioFrameClassification":
@@ -83,11 +121,13 @@ class Case:
     def clips(self, batch):
         """Each row that has audio, as a batch of one without padding."""
         for row, mask in enumerate(batch["attention_mask"]):
-            if frames := frames_in(int(mask.sum())):
+            if frames := (int if self.prefix in _HOPS else frames_in)(int(mask.sum())):
                 clip = {name: tensor[row : row + 1] for name, tensor in batch.items() if name != "attention_mask"}
-                clip["input_values"] = clip["input_values"][:, mask.bool()]
+                clip[self.input_name] = clip[self.input_name][:, mask.bool()]
+                if self.prefix == "Parakeet":  # Stock has no loss without one.
+                    clip["attention_mask"] = mask[mask.bool()][None]
                 if self.head == "ForCTC":
-                    clip = list(clips_of(batch))[row]
+                    clip["labels"] = clip["labels"][clip["labels"] >= 0][None]
                 if self.head == "ForAudioFrameClassification":
                     clip["labels"] = clip["labels"][:, :frames]
                 if self.head == "ForPreTraining":
@@ -110,6 +150,7 @@ class Case:
 CASES = [Case(prefix + head, prefix, head, config) for prefix, heads, config in MODELS for head in heads]
 CASES += [Case(name, *variant) for name, variant in _VARIANTS.items()]
 WITH_LOSS = [case for case in CASES if case.head != "Model"]
+WITH_CTC = [case for case in CASES if case.head == "ForCTC"]
 BY_ID = {case.id: case for case in CASES}
 
 

@@ -60,7 +60,18 @@ def tiny_config(config_class=Wav2Vec2Config, **overrides):
         "ctc_loss_reduction": "mean",
     }
     still = dict.fromkeys((*DROPOUTS, "layerdrop", "mask_time_prob"), 0.0)
-    return config_class(**sizes | still | overrides)
+    settings = sizes | still | overrides
+    return _parakeet_config(config_class, settings) if "Parakeet" in config_class.__name__ else config_class(**settings)
+
+
+def _parakeet_config(config_class, settings):
+    """Its encoder halves the positions twice, not three times, to leave short clips frames for their labels."""
+    encoder = {"num_mel_bins": 16, "subsampling_factor": 4, "subsampling_conv_channels": 6, "conv_kernel_size": 5}
+    encoder |= {"mask_time_length": 3} | settings | {"dropout": settings["hidden_dropout"]}
+    if "Encoder" in config_class.__name__:
+        return config_class(**encoder)
+    own = {name: encoder.pop(name) for name in ("vocab_size", "pad_token_id", "attn_implementation") if name in encoder}
+    return config_class(encoder_config=encoder, **{"pad_token_id": 0} | own)
 
 
 def stock_model(model_class=Wav2Vec2ForCTC, **overrides):
@@ -71,6 +82,8 @@ def stock_model(model_class=Wav2Vec2ForCTC, **overrides):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
+        for norm in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm1d)):
+            norm.running_mean.normal_(0, 0.1), norm.running_var.uniform_(0.5, 1.5)
     return model.eval()
 
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer
+from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer, PretrainedConfig
 
 from ..adapter import ensure_adapted
-from ..compat import hub_file, unpartitioned
+from ..compat import LOAD_IN_FLOAT32, hub_file, unpartitioned
 from ..errors import UsageError, first_line, some_of
 from ..log import logger
 from ..models.frontend import Frontend
 from ..models.port import Port, Task
-from ..models.registry import port_for
+from ..models.registry import check_model_type, port_for
 from .identity import digest_of_all, file_digest, setting_files, weight_files
 from .lora import LoraFolder
 
@@ -39,7 +39,12 @@ class Checkpoint:
         remedy = "Give a folder with a config.json, or a model name on the Hugging Face Hub that you can reach"
         with self._explained("model", remedy):
             lora = None if (Path(self.name) / "config.json").is_file() else LoraFolder.at(self.name)
-            config = AutoConfig.from_pretrained(lora.base if lora else self.name, **self._hub_options())
+            try:
+                config = AutoConfig.from_pretrained(source := lora.base if lora else self.name, **self._hub_options())
+            except ValueError:  # As for a type that this transformers does not know.
+                if model_type := PretrainedConfig.get_config_dict(source, **self._hub_options())[0].get("model_type"):
+                    check_model_type(model_type, self.name, task)
+                raise
             if lora:
                 lora.fit(config)
         port_for(config, self.name, task)
@@ -61,7 +66,7 @@ class Checkpoint:
             return AutoFeatureExtractor.from_pretrained(self.name, **self._hub_options())
 
     def has_vocabulary(self) -> bool:
-        return self._has("vocab.json")
+        return self._has("vocab.json") or self._has("tokenizer.json")
 
     def _has(self, file: str) -> bool:
         return self.locate(file) is not None
@@ -94,7 +99,7 @@ class Checkpoint:
 
     def tokenizer(self, language: str | None = None) -> Any:
         """With a `language`, that vocabulary of a multilingual CTC checkpoint."""
-        if not (self.has_vocabulary() or self._has("tokenizer.json")):
+        if not self.has_vocabulary():
             raise UsageError(f"{self.name} has no vocab.json. Save its tokenizer there, or fine-tune it first.")
         with self._explained("tokenizer of", "Save the processor beside the model"):
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self._hub_options())
@@ -132,6 +137,7 @@ class Checkpoint:
                 config=config,
                 ignore_mismatched_sizes=new_head,
                 output_loading_info=True,
+                **LOAD_IN_FLOAT32,
                 **self._hub_options(),
             )
         missing = set(report["missing_keys"])

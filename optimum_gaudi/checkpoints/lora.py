@@ -35,7 +35,7 @@ class LoraFolder:
     def fit(self, config: Any) -> None:
         """Where the folder has no config of its own, make the base's suit the head that was trained."""
         with safe_open(self.path / "adapter_model.safetensors", "pt") as file:
-            for name in (name for name in file.keys() if name.endswith("lm_head.weight")):  # noqa: SIM118
+            for name in (name for name in file.keys() if name.endswith("_head.weight")):  # noqa: SIM118
                 config.vocab_size = file.get_slice(name).get_shape()[0]
 
     def merged_into(self, model: Any) -> Any:

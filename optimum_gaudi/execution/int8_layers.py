@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -24,7 +25,9 @@ class Int8Layers(FloatLayers):
 
     def __init__(self, model: nn.Module) -> None:
         self._largest_code = int8.largest_weight_code() or 0
-        self._last_convolution = next((name for name, each in reversed([*heavy_layers(model)]) if _is_matmul(each)), "")
+        first = takewhile(lambda pair: isinstance(pair[1], nn.Conv1d), heavy_layers(model))
+        self._last_convolution = next((name for name, each in reversed([*first]) if _is_matmul(each)), "")
+        """Of those at the model's input."""
         self._latest: tuple[Callable[[], Tensor | None], int8.Frames | None] = (lambda: None, None)
         """The tensor that was last quantised, as query, key and value share it; or with None, a GELU's output."""
         self._buffers: dict[str, Tensor] = {}
@@ -33,6 +36,9 @@ class Int8Layers(FloatLayers):
         swapped = shallow_copy(layer)
         if isinstance(layer, nn.Linear):
             swapped.forward = self._linear(layer, gelu, dtype)
+        elif layer.kernel_size == layer.stride == (1,) and not gelu and _is_matmul(layer):
+            multiply = self._linear(layer, gelu, dtype)
+            swapped.forward = lambda hidden: multiply(hidden.mT).mT
         elif _is_matmul(layer):
             stays_wide = gelu and name != self._last_convolution
             swapped.forward = self._convolution(layer, gelu, torch.float32 if stays_wide else dtype)
@@ -40,8 +46,8 @@ class Int8Layers(FloatLayers):
             return super().swap_layer(name, layer, gelu, dtype)
         return swapped
 
-    def _linear(self, layer: nn.Linear, gelu: bool, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        weights = int8.Weights(layer.weight, layer.bias, self._largest_code)
+    def _linear(self, layer: Any, gelu: bool, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        weights = int8.Weights(layer.weight.flatten(1), layer.bias, self._largest_code)
 
         def multiply(hidden: Tensor) -> Tensor:
             output = weights.times(self._frames(hidden))

@@ -1,5 +1,6 @@
 """The attention implementation "gaudi_fused_sdpa", and the choice of an implementation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,12 +19,27 @@ from .port import FUSED_SDPA, Ported
 
 
 class MultiHead(Ported):
-    heavy_layers = (("q_proj", None), ("k_proj", None), ("v_proj", None), ("out_proj", None))
+    heavy_layers: tuple[tuple[str, str | None], ...] = (
+        ("q_proj", None),
+        ("k_proj", None),
+        ("v_proj", None),
+        ("out_proj", None),
+    )
     attention_kernel: AttentionKernel | None = None
     """What preparing for inference has put in the place of the configured attention."""
 
+    def dropout_rate(self) -> float:
+        return self.dropout
+
     def _split_heads(self, hidden: Tensor) -> Tensor:
         return hidden.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+
+
+def own_names(model: nn.Module, names: Sequence[str]) -> list[str]:
+    """Of layers, with wav2vec2's for the attention's projections translated to those of `model`."""
+    own = next((each for each in model.modules() if isinstance(each, MultiHead)), MultiHead).heavy_layers
+    renamed = {usual: name for (usual, _), (name, _) in zip(MultiHead.heavy_layers, own, strict=False)}
+    return [renamed.get(name, name) for name in names]
 
 
 def attend(
@@ -36,7 +52,7 @@ def attend(
     if module.attention_kernel is not None and not with_weights:
         return module.attention_kernel(query, key, value, mask, scale).transpose(1, 2).flatten(2), None
     implementation = "eager" if with_weights else attention_of(module.config)
-    dropout = module.dropout if module.training else 0.0
+    dropout = module.dropout_rate() if module.training else 0.0
     if implementation == "eager":
         scores = query @ key.transpose(2, 3) * scale
         if mask is not None:

@@ -20,7 +20,7 @@ class LayerFeatures(nn.Module):
     def __init__(self, head: Any, layer: int | None) -> None:
         super().__init__()
         self.encoder, self.config, self.describe_kernels = head.base_model, head.config, head.describe_kernels
-        self.input_names, count = (head.frontend.input_name, "attention_mask"), head.config.num_hidden_layers
+        self.input_names, count = (head.frontend.input_name, "attention_mask"), self.encoder.config.num_hidden_layers
         if layer is not None and not -count - 1 <= layer <= count:
             raise UsageError(f"--layer is {layer}, and the model has {count}. Choose from 0 to {count}.")
         self._layer = None if layer is None else layer % (count + 1)

@@ -37,6 +37,11 @@ def passing_on(*names: str) -> Callable[[_Forward], _Forward]:
     return name_them
 
 
+def alias(name: str) -> Any:
+    """In a mixin's body: another name for a child, so that models which differ only in names share a forward."""
+    return property(lambda module: getattr(module, name))
+
+
 class Ported:
     """Mixed into a stock class to make its replacement. It adds no weights, so checkpoints stay stock."""
 
@@ -112,7 +117,7 @@ class StaticHead(PortedModel):
     @classmethod
     def count_flops(cls, config: Any, samples: int) -> tuple[int, int]:
         """Of the matmuls and convolutions on one row: in the feature encoder, and after it."""
-        raise UsageError(f"The benchmark's peers are not set up for {cls.__name__}. Choose one of the wav2vec2 family.")
+        raise UsageError(f"The benchmark's peers are not set up for {cls.__name__}. Choose wav2vec2 or Whisper.")
 
     def loss_is_static(self) -> bool:
         """Whether the loss can be part of the graph on the model's device."""

@@ -20,6 +20,16 @@ def lengths_to_mask(lengths: Tensor, size: int) -> Tensor:
     return torch.arange(size, dtype=torch.int32, device=lengths.device) < lengths[:, None]
 
 
+def key_mask(lengths: Tensor | None, size: int) -> Tensor | None:
+    """`[B, 1, 1, size]`. A row with no frames attends to its first: kernels are undefined on a fully masked row."""
+    return None if lengths is None else lengths_to_mask(lengths.clamp(min=1), size)[:, None, None]
+
+
+def padded_conv_lengths(lengths: Tensor, kernel: int, stride: int, padding: int) -> Tensor:
+    """An empty row stays empty."""
+    return torch.where(lengths > 0, conv_output_lengths(lengths + 2 * padding, [kernel], [stride]), 0)
+
+
 def conv_output_lengths(lengths: Tensor, kernels: Sequence[int], strides: Sequence[int]) -> Tensor:
     """Lengths after a stack of unpadded convolutions; 0, never negative, for a row that is too short."""
     for kernel, stride in zip(kernels, strides, strict=True):

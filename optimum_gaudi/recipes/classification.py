@@ -138,9 +138,8 @@ def _load_model(checkpoint: Checkpoint, clips: Clips, arguments: ModelArguments)
         logger.warning("No training clip has the classes %s.", some_of(sorted(untaught)))
     config.label2id = {name: id for id, name in config.id2label.items()}
     config.use_weighted_layer_sum |= arguments.use_weighted_layer_sum
-    config.update(
-        {name: value for name in ("layerdrop", "mask_time_prob") if (value := getattr(arguments, name)) is not None}
-    )
+    given = {name: value for name in ("layerdrop", "mask_time_prob") if (value := getattr(arguments, name)) is not None}
+    checkpoint.port(config).head("classification").configure(config, given)
     head = "the checkpoint's" if keeps_head else "new"
     logger.info("%d classes (%s); the head is %s.", config.num_labels, some_of(config.label2id), head)
 

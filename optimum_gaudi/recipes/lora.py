@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import UsageError, first_line, import_extra
 from ..log import logger
+from ..models.attention import own_names
 from ..training.setup.fields import option
 
 
@@ -38,7 +39,7 @@ def with_lora(model: Any, arguments: Any, sharded: bool) -> Any:
         r=arguments.lora_rank,
         lora_alpha=arguments.lora_alpha or 2 * arguments.lora_rank,
         lora_dropout=arguments.lora_dropout,
-        target_modules=arguments.lora_target_modules,
+        target_modules=own_names(model, arguments.lora_target_modules),
         modules_to_save=list(model.head_layers) or None,
     )
     try:

@@ -64,6 +64,7 @@ class GaudiTrainingArguments(LegacyArguments):
     profiling_with_stack: bool = option(False, "Record source locations in traces.")
 
     cuda_graphs: bool = option(False, "On a GPU, replay CUDA graphs in training and evaluation.")
+    freeze_batch_norm: bool | None = switch("Keep batch norm's statistics. Default: those it has, unless pretraining.")
 
     # Stock fields with another default.
     optim: str | None = option(None, "The optimizer. Default: FusedAdamW on a card, else transformers' AdamW.")

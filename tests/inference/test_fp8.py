@@ -19,7 +19,7 @@ from optimum_gaudi.execution.fp8.measurements import HARM_BUDGET, LINEAR, Layer,
 from optimum_gaudi.execution.fp8.measuring import Measurer
 from optimum_gaudi.execution.preparation import Preparation
 
-from ..family import CASES, case_id
+from ..family import WITH_CTC, case_id
 from ..fp8 import LARGEST, all_in_fp8, calibrated, distance, e4m3, logits_of, measurements_in, quant_config
 from ..helpers import assert_close, model_pair, random_batch, read_all, tones, write_checkpoint
 from ..whisper import whisper_batch, whisper_pair, write_whisper
@@ -158,14 +158,14 @@ def test_the_budget_buys_the_most_arithmetic_first():
     assert Measurements("", 1, layers).chosen("gaudi2") == ["large", "small"]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.head == "ForCTC"], ids=case_id)
+@pytest.mark.parametrize("case", WITH_CTC, ids=case_id)
 def test_in_the_whole_family_a_clip_does_not_depend_on_its_padding(case):
     model, batch = case.pair()[1], case.batch([9000, 4000])
-    clips = [{"input_values": clip["input_values"]} for _, clip in case.clips(batch)]
+    clips = [case.inputs(clip) for _, clip in case.clips(batch)]
     found = Measurer(model)(clips, 1)
     narrow = in_fp8(model, found, found.layers)
     with torch.no_grad():
-        alone, padded = narrow(**clips[1]).logits[0], narrow(batch["input_values"], batch["attention_mask"]).logits[1]
+        alone, padded = narrow(**clips[1]).logits[0], narrow(**case.inputs(batch)).logits[1]
         assert distance(padded[: len(alone)], alone) < 0.002 < distance(alone, model(**clips[1]).logits[0]) < 0.2
     assert all(parameter.grad is None and parameter.requires_grad for parameter in model.parameters())
 

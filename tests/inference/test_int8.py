@@ -18,7 +18,7 @@ from optimum_gaudi.execution import int8_layers
 from optimum_gaudi.execution.int8_layers import Int8Layers
 from optimum_gaudi.execution.preparation import Preparation
 
-from ..family import CASES, case_id
+from ..family import WITH_CTC, case_id
 from ..fp8 import distance, logits_of
 from ..helpers import ARCHITECTURES, ROOT, model_pair, operators_of, random_batch, tones
 from ..whisper import whisper_batch, whisper_pair, write_whisper
@@ -96,12 +96,12 @@ def test_silence_gives_the_bias_and_nan_stays_in_its_frame():
 
 @torch.no_grad()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("case", [case for case in CASES if case.head == "ForCTC"], ids=case_id)
+@pytest.mark.parametrize("case", WITH_CTC, ids=case_id)
 def test_the_whole_family_stays_close_to_stock(case, dtype):
     (stock, ours), batch = case.pair(), case.batch([9000, 4000, 0])
-    logits = in_int8(ours.to(dtype))(batch["input_values"], batch["attention_mask"]).logits
+    logits = in_int8(ours.to(dtype))(**case.inputs(batch)).logits
     for row, clip in case.clips(batch):
-        expected = stock(clip["input_values"]).logits[0]
+        expected = stock(**case.inputs(clip)).logits[0]
         assert 0.001 < distance(logits[row, : len(expected)], expected) < 0.1
 
 

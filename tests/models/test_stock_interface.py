@@ -10,7 +10,7 @@ from optimum_gaudi import adapt_model, adapt_transformers_to_gaudi
 from optimum_gaudi.models.port import PortedModel
 from optimum_gaudi.models.registry import PORTS
 
-from ..family import CASES
+from ..family import CASES, WITH_CTC
 from ..helpers import random_batch, tiny_config
 
 MODELS = [pair for port in PORTS.values() for pair in port.replacements.items() if issubclass(pair[1], PortedModel)]
@@ -25,15 +25,15 @@ def test_forward_names_all_that_stock_names(stock, ours):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_a_model_that_is_built_in_bf16_runs(case):
-    kind = getattr(transformers, case.prefix + case.head)
+    kind = case.stock_class
     config = tiny_config(kind.config_class, **case.config)
     torch.set_default_dtype(torch.bfloat16)  # What from_config does with its dtype.
     try:
         model = adapt_model(kind(config)).eval()
     finally:
         torch.set_default_dtype(torch.float32)
-    batch = random_batch([8000, 6000])
-    assert model(batch["input_values"].bfloat16(), batch["attention_mask"])[0].dtype == torch.bfloat16
+    batch = case.batch([8000, 6000])
+    assert model(batch[case.input_name].bfloat16(), batch["attention_mask"])[0].dtype == torch.bfloat16
 
 
 def test_pretraining_from_a_config_in_bf16_has_a_loss_and_gradients():
@@ -44,7 +44,7 @@ def test_pretraining_from_a_config_in_bf16_has_a_loss_and_gradients():
     assert model.quantizer.codevectors.grad.abs().sum() > 0
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.head == "ForCTC"], ids=lambda case: case.id)
+@pytest.mark.parametrize("case", [case for case in WITH_CTC if case.prefix != "Parakeet"], ids=lambda case: case.id)
 def test_a_mask_embedding_is_drawn_only_where_the_checkpoint_lacks_it(case, tmp_path):
     case.pair(mask_time_prob=0.0)[0].save_pretrained(tmp_path / "without")
     (saved := case.pair(mask_time_prob=0.1)[0]).save_pretrained(tmp_path / "with", state_dict=_but_a_bias(saved))

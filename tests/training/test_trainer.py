@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import Trainer, TrainingArguments, Wav2Vec2ConformerForSequenceClassification, default_data_collator
+from transformers import SEWForSequenceClassification, Trainer, TrainingArguments, default_data_collator
 
 from optimum_gaudi import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
 from optimum_gaudi.backends import CpuBackend, card_is_present
@@ -49,7 +49,7 @@ def test_a_model_without_a_port_trains_too(tmp_path):
             tmp_path,
             dataset,
             *kind,
-            model=stock_model(Wav2Vec2ConformerForSequenceClassification),
+            model=stock_model(SEWForSequenceClassification),
             collate=default_data_collator,
             max_steps=2,
         )

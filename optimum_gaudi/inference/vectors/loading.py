@@ -57,7 +57,7 @@ class Loader:
         if not whole:
             config.vocab_size = config.vocab_size or 1
         model, missing = checkpoint.model(task, config)
-        if missing := [name for name in missing if whole or name.startswith(model.base_model_prefix)]:
+        if missing := [name for name in missing if whole or not name.startswith(model.head_layers)]:
             raise UsageError(f"{self.name} lacks the weights {some_of(missing)}. Choose a trained checkpoint.")
         return model
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import Wav2Vec2BaseModelOutput
 
 from ...compat import keep_input_grad_hook
@@ -15,7 +15,7 @@ from ..port import FrameHead, PortedModel
 from .geometry import encoder_lengths, min_samples, sample_lengths
 
 
-class _WaveformModel(PortedModel):
+class AudioModel(PortedModel):
     def get_input_embeddings(self) -> None:
         """Audio has none. Stock raises, which stops FSDP2 and peft."""
 
@@ -24,11 +24,11 @@ class _WaveformModel(PortedModel):
 
     def enable_input_require_grads(self) -> None:
         """What peft asks for under gradient checkpointing: frozen layers must still pass gradients on."""
-        projection = self.base_model.feature_projection.projection
+        projection = self.base_model.input_projection()
         keep_input_grad_hook(self, projection.register_forward_hook(lambda _, __, output: output.requires_grad_()))
 
 
-class Backbone(_WaveformModel):
+class Backbone(AudioModel):
     def forward(
         self,
         input_values: Tensor,
@@ -48,20 +48,13 @@ class Backbone(_WaveformModel):
         if type(output_hidden_states) is int:
             output_hidden_states = [output_hidden_states]
 
-        samples = sample_lengths(config, input_values, attention_mask)
-        if (missing := min_samples(config) - input_values.shape[1]) > 0:
-            input_values = F.pad(input_values, (0, missing))
-        frames = None if samples is None else encoder_lengths(config, samples)
-
-        convolved = self.feature_extractor(input_values, samples if self.exact_padding else None)
-        hidden, extract_features = self._project(convolved.transpose(1, 2))
+        features, frames = self._features(input_values, attention_mask)
+        hidden, extract_features = self._project(features)
         hidden = self._spec_augment(hidden, frames, mask_time_indices)
         frame_mask = None if frames is None else lengths_to_mask(frames, hidden.shape[1])
         encoded = self.encoder(hidden, frame_mask, output_attentions, bool(output_hidden_states))
 
-        hidden, states = encoded.last_hidden_state, encoded.hidden_states
-        if getattr(self, "adapter", None) is not None:
-            hidden = self.adapter(hidden, frames if self.exact_padding else None)
+        hidden, states = self._adapt(encoded.last_hidden_state, frames), encoded.hidden_states
         if states and isinstance(output_hidden_states, (list, tuple)):  # torch 2.6 cannot trace a union.
             chosen = [range(len(states))[index] for index in output_hidden_states]
             states = tuple(state if index in chosen else None for index, state in enumerate(states))
@@ -69,6 +62,9 @@ class Backbone(_WaveformModel):
             extract_features, last_hidden_state=hidden, hidden_states=states, attentions=encoded.attentions
         )
         return self._as_requested(output, return_dict)
+
+    def input_projection(self) -> nn.Module:
+        return self.feature_projection.projection
 
     def end_after(self, layer: int) -> None:
         """Drop what `hidden_states[layer]` does not need. One more layer stays, as the last state may be normed."""
@@ -91,6 +87,20 @@ class Backbone(_WaveformModel):
             hidden = torch.where(sample_mask(config, "feature", hidden, channels, None, True)[:, None], 0.0, hidden)
         return hidden
 
+    def _features(self, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """`[B, T, C]`, and the real frames per row."""
+        samples = sample_lengths(self.config, values, mask)
+        if (missing := min_samples(self.config) - values.shape[1]) > 0:
+            values = F.pad(values, (0, missing))
+        convolved = self.feature_extractor(values, samples if self.exact_padding else None)
+        return convolved.transpose(1, 2), None if samples is None else encoder_lengths(self.config, samples)
+
+    def _adapt(self, hidden: Tensor, frames: Tensor | None) -> Tensor:
+        """What follows the encoder."""
+        if getattr(self, "adapter", None) is None:
+            return hidden
+        return self.adapter(hidden, frames if self.exact_padding else None)
+
     def _project(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """The transformer's input, and the normalised features behind it."""
         return self.feature_projection(features)
@@ -99,7 +109,7 @@ class Backbone(_WaveformModel):
         return Wav2Vec2BaseModelOutput(extract_features=extract_features, **fields)
 
 
-class Head(_WaveformModel, FrameHead):
+class Head(AudioModel, FrameHead):
     input_names: tuple[str, ...] = (
         "input_values",
         "attention_mask",
@@ -113,7 +123,8 @@ class Head(_WaveformModel, FrameHead):
         masks_time = getattr(self.config, "apply_spec_augment", True) and self.config.mask_time_prob > 0
         # A weighted sum may end before the stable encoder's final norm.
         weighted = hasattr(self, "layer_weights") and self.base_model.encoder.norm_comes_last
-        return weighted or (hasattr(self.base_model, "masked_spec_embed") and not masks_time)
+        unmasked = hasattr(self.base_model, "masked_spec_embed") and not masks_time
+        return weighted or unmasked or self.base_model.encoder.has_idle_parameters
 
     def frame_lengths(self, values: Tensor, attention_mask: Tensor | None) -> Tensor | None:
         samples = sample_lengths(self.config, values, attention_mask)

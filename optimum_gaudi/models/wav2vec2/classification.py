@@ -94,7 +94,7 @@ class ForAudioFrameClassification(Classifier):
     labels_per = "frame"
 
     def count_loss_terms(self, inputs: Mapping[str, Any]) -> int | None:
-        return int(self.frames_in(inputs if self.exact_padding else {"input_values": inputs["input_values"]}).sum())
+        return int(self.frames_in(inputs if self.exact_padding else {**inputs, "attention_mask": None}).sum())
 
     def check_batch(self, inputs: Mapping[str, Any]) -> None:
         """Any values will do: the largest of a frame is its class."""

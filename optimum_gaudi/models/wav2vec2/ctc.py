@@ -30,6 +30,8 @@ class ForCTC(Head, CTCHead):
 
     @classmethod
     def count_flops(cls, config: Any, samples: int) -> tuple[int, int]:
+        if hasattr(config, "conv_depthwise_kernel_size"):  # A conformer.
+            return super().count_flops(config, samples)
         frames, channels, convolutions = samples, 1, 0
         for width, kernel, stride in zip(config.conv_dim, config.conv_kernel, config.conv_stride, strict=True):
             frames = max((frames - kernel) // stride + 1, 0)

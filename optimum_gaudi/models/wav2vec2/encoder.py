@@ -8,7 +8,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ...backends import backend_of
 from ...compat import LAST_HIDDEN_STATE_IS_NORMED
-from ...ops.lengths import conv_output_lengths, lengths_to_mask, mask_to_lengths, zero_padding
+from ...ops.lengths import conv_output_lengths, key_mask, mask_to_lengths, zero_padding
 from ..port import Ported
 
 
@@ -25,6 +25,7 @@ class PositionalConvEmbedding(Ported):
 class Encoder(Ported):
     norm_comes_last = False
     undroppable_layers = 0
+    has_idle_parameters = False
 
     def forward(
         self,
@@ -35,23 +36,17 @@ class Encoder(Ported):
         return_dict: bool = True,
     ) -> BaseModelOutput | tuple[Any, ...]:
         """Encode `[B, T, C]` under a frame mask `[B, T]`, without stock's boolean writes and host-side LayerDrop."""
-        lengths = key_mask = None
-        if attention_mask is not None:
-            lengths = mask_to_lengths(attention_mask)
-            # A row with no frames attends to its first: kernels are undefined on a fully masked row.
-            key_mask = lengths_to_mask(lengths.clamp(min=1), hidden_states.shape[1])[:, None, None]
-
-        hidden = zero_padding(hidden_states, lengths)
-        hidden = hidden + self.pos_conv_embed(hidden, lengths if self.exact_padding else None)
-        hidden = self.dropout(hidden if self.norm_comes_last else self.layer_norm(hidden))
+        lengths = None if attention_mask is None else mask_to_lengths(attention_mask)
+        attended = key_mask(lengths, hidden_states.shape[1])
+        hidden, carried = self._begin(zero_padding(hidden_states, lengths), lengths)
 
         kept = None
         if self.training and self.config.layerdrop > 0:
             kept = torch.rand(len(self.layers), dtype=torch.float32, device=hidden.device) >= self.config.layerdrop
 
-        states, attentions, bias = [hidden], [], None
+        states, attentions = [hidden], []
         for index, layer in enumerate(self.layers):
-            output, weights, bias = layer(hidden, key_mask, output_attentions, bias)
+            output, weights, carried = layer(hidden, attended, output_attentions, carried)
             # A dropped layer still runs: a branch would be frozen into the graph.
             hidden = (
                 output if kept is None or index < self.undroppable_layers else torch.where(kept[index], output, hidden)
@@ -70,6 +65,11 @@ class Encoder(Ported):
             attentions=tuple(attentions) if output_attentions else None,
         )
         return result if return_dict else result.to_tuple()
+
+    def _begin(self, hidden: Tensor, lengths: Tensor | None) -> tuple[Tensor, Any]:
+        """The first layer's input, and what it gets in the place of an earlier layer's third result."""
+        hidden = hidden + self.pos_conv_embed(hidden, lengths if self.exact_padding else None)
+        return self.dropout(hidden if self.norm_comes_last else self.layer_norm(hidden)), None
 
 
 class EncoderStableLayerNorm(Encoder):

@@ -2,6 +2,7 @@
 
 from types import ModuleType
 
+from ..frontend import Frontend
 from ..port import Port, Ported, build_port
 from . import backbone, classification, ctc, encoder, features, layers, xvector
 from .geometry import WaveformFrontend
@@ -31,10 +32,17 @@ _PARTS: dict[str, type[Ported]] = {
 }
 
 
-def family_port(stock: ModuleType, prefix: str, home: str, **differences: type[Ported]) -> Port:
+def family_port(
+    stock: ModuleType,
+    prefix: str,
+    home: str,
+    frontend: type[Frontend] = WaveformFrontend,
+    /,
+    **differences: type[Ported],
+) -> Port:
     """Replaces each part that the `stock` modeling file has. `home` is the name of the calling module."""
     found = {}
     for name, part in (_PARTS | differences).items():
         if stock_class := getattr(stock, prefix + name, None) or getattr(stock, name, None):
             found[stock_class] = part
-    return build_port(found, WaveformFrontend, home)
+    return build_port(found, frontend, home)

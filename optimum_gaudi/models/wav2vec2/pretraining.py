@@ -139,7 +139,7 @@ class ForPreTraining(Head):
             losses = {"loss": loss, "contrastive_loss": contrast, "diversity_loss": diversity}
             if output_statistics:
                 losses.update(masked_frames=masked, correct_frames=correct)
-        output = PreTrainingOutput(
+        output = self.output_class(
             projected_states=predicted,
             projected_quantized_states=targets,
             codevector_perplexity=usage,
@@ -153,7 +153,7 @@ class ForPreTraining(Head):
         return None
 
     def has_idle_parameters(self) -> bool:
-        return False
+        return self.base_model.encoder.has_idle_parameters
 
     def check_batch(self, inputs: Mapping[str, Any]) -> None:
         negatives, mask = inputs.get("sampled_negative_indices"), inputs.get("mask_time_indices")

@@ -10,6 +10,7 @@ from ...data.text.vocabulary import check_ctc_head
 from ...errors import UsageError
 from ...execution.plan import ExecutionPlan
 from ...models.attention import register_attention
+from ...models.batch_norm import freeze_statistics
 from ...models.port import head_is_tied, ported_modules, static_head
 from ..arguments import GaudiTrainingArguments
 from ..config import GaudiConfig
@@ -40,6 +41,8 @@ def configure_kernels(model: Any, args: GaudiTrainingArguments) -> None:
     }
     for module in ported_modules(model):
         module.kernel_options = replace(module.kernel_options, **{k: v for k, v in chosen.items() if v is not None})
+    is_pretraining = (head := static_head(model)) is not None and head.task == "pretraining"
+    freeze_statistics(model, bool(args.freeze_batch_norm) if is_pretraining else args.freeze_batch_norm)
 
 
 def check_vocabulary(model: Any, processor: Any) -> None:

@@ -6,7 +6,7 @@ from simulated_gaudi.card import watch
 from simulated_gaudi.settings import is_lazy
 
 from ...cli.test_other_recipes import classify, pretrain
-from ...family import BY_ID, CASES, case_id
+from ...family import BY_ID, CASES, WITH_CTC, case_id
 from ...hardware.helpers import UNGRAPHED, on_card
 from ...helpers import RANDOMNESS
 
@@ -22,11 +22,11 @@ def test_forward_and_backward_under_autocast_never_touch_the_host(case):
             first = model(**batch)[0]
         first.sum().backward()
     assert not any(step[name] for name in TROUBLE)
-    assert (step["FusedSDPA"] == 0) == (case.prefix == "WavLM")
+    assert (step["FusedSDPA"] == 0) == (case.learns_a_position_bias)
 
 
-def test_wavlm_uses_the_fused_kernel_wherever_its_bias_needs_no_gradient():
-    case = BY_ID["WavLMForCTC"]
+@pytest.mark.parametrize("case", [case for case in WITH_CTC if case.learns_a_position_bias], ids=case_id)
+def test_the_fused_kernel_serves_wherever_a_position_bias_needs_no_gradient(case):
     with watch() as run, torch.no_grad():
         case.pair()[1].to("hpu")(**on_card(case.batch([9000, 6000])))
     assert run["FusedSDPA"] == 2
@@ -34,8 +34,9 @@ def test_wavlm_uses_the_fused_kernel_wherever_its_bias_needs_no_gradient():
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("masked", [False, True])
-def test_huberts_batch_norm_stays_on_the_card_in_bf16(training, masked):
-    case = BY_ID["hubert-batch-norm"]
+@pytest.mark.parametrize("name", ["hubert-batch-norm", "conformer-rotary"])
+def test_batch_norm_stays_on_the_card_in_bf16(name, training, masked):
+    case = BY_ID[name]
     stock, ours = (model.train(training) for model in case.pair())
     batch = {name: case.batch([9000, 9000])[name] for name in ["input_values", "attention_mask"][: 1 + masked]}
     with watch() as run, torch.no_grad():

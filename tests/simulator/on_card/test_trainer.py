@@ -8,7 +8,7 @@ import pytest
 import torch
 from simulated_gaudi.card import UnverifiedError, card, host_random_state, watch
 from simulated_gaudi.settings import is_lazy
-from transformers import TrainerCallback, Wav2Vec2ConformerForSequenceClassification
+from transformers import SEWForSequenceClassification, TrainerCallback
 
 from optimum_gaudi import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
 from optimum_gaudi.cli import main
@@ -119,12 +119,12 @@ def test_gradient_checkpointing_is_kept_out_of_graphs_where_its_dropout_would_be
 def test_a_model_without_a_port_runs_without_graphs_and_says_so(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(card, "strict", False)
     model, dataset = (
-        stock_model(Wav2Vec2ConformerForSequenceClassification),
+        stock_model(SEWForSequenceClassification),
         [{"input_values": torch.randn(2000), "labels": 1}],
     )
     args = GaudiTrainingArguments(str(tmp_path), max_steps=1, report_to="none")
     assert GaudiTrainer(model, args=args, train_dataset=dataset).train().training_loss > 0
-    assert "is off: Wav2Vec2ConformerForSequenceClassification has no static port" in caplog.text
+    assert "is off: SEWForSequenceClassification has no static port" in caplog.text
 
 
 @pytest.mark.parametrize(
