@@ -123,6 +123,17 @@ def test_a_ctc_model_ignores_temperature_and_language_and_has_neutral_figures(ct
     assert (first.temperature, first.avg_logprob, first.compression_ratio, first.no_speech_prob) == (0, 0, 1, 0)
 
 
+def test_a_ctc_models_keywords_are_its_hotwords_for_one_request(ctc, command):
+    def text(*flags):
+        return json.loads(command("ctc", audio, "--format", "jsonl", *flags))["text"]
+
+    audio = noise(6)
+    assert ctc.transcribe(audio, keywords=["the", "a b"]).text == text("--hotwords", "the", "a b") != text()
+    assert ctc.transcribe(audio).text == text()
+    with pytest.raises(openai.BadRequestError, match="cannot spell the hotword 'R2'"):
+        ctc.transcribe(audio, keywords=["R2"])
+
+
 def test_an_mms_adapter_knows_its_language_by_any_name():
     assert all(_is_same(*pair) for pair in [("de", "deu"), ("German", "deu"), ("zh", "cmn-script_simplified")])
     assert not any(_is_same(*pair) for pair in [("en", "deu"), ("nl", "afr"), ("?", "deu")])

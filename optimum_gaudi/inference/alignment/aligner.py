@@ -16,11 +16,12 @@ from ..ctc.engine import CTCEngine
 from ..transcriber import Transcriber
 from ..transcript import Transcript, Word
 from .anchors import parts_of
-from .trellis import Placed, Trellis
+from .trellis import Gap, Placed, Trellis
 
 _WORD = regex.compile(
     rf"[\p{{Ps}}\p{{Pi}}]*{UNSPACED}[\p{{M}}\p{{P}}--\p{{Ps}}\p{{Pi}}]*|(?:(?!{UNSPACED})\S)+", regex.V1
 )
+ENDS_A_SENTENCE = regex.compile(r"[.?!\u3002\uff1f\uff01\u0964\u061f][\p{Pe}\p{Pf}\"']*$")
 # A token fires inside its sound, so a word reaches so far into the pauses beside it.
 _MARGIN_SECONDS = 0.06
 _BREAK_SECONDS = 1.0
@@ -54,7 +55,10 @@ class Aligner:
         # A gap's number is that of the spelled words before it.
         gap_of = {index: int(np.searchsorted(spelled, index)) for index in np.flatnonzero(lacking).tolist()}
         expected = {0, len(spelled), *gap_of.values(), *(gap + 1 for index, gap in gap_of.items() if tokens[index])}
-        found, other = self._search(hearing, [tokens[index] for index in spelled], expected)
+        ends = [index for index, word in enumerate(written) if ENDS_A_SENTENCE.search(word)]
+        stops = {0, len(spelled), *np.searchsorted(spelled, ends, "right").tolist()}
+        gaps = [Gap(gap in expected, gap in stops) for gap in range(len(spelled) + 1)]
+        found, other = self._search(hearing, [tokens[index] for index in spelled], gaps)
         placed: list[Placed | None] = [None] * len(written)
         for index, place in zip(spelled, found, strict=True):
             share = len(tokens[index]) / (len(tokens[index]) + lacking[index])
@@ -69,10 +73,10 @@ class Aligner:
         ]
         return Alignment(clip.text, hearing.duration, words, unspelled=frozenset(gap_of), untranscribed=untranscribed)
 
-    def _search(self, hearing: Hearing, words: list[list[int]], expected: set[int]) -> tuple[list[Any], list[int]]:
+    def _search(self, hearing: Hearing, words: list[list[int]], gaps: list[Gap]) -> tuple[list[Any], list[int]]:
         found, other = list[Any](), list[int]()
         for (start, first), (end, last) in parts_of(hearing.frames, words, self._spelling):
-            trellis = Trellis(words[first:last], [gap in expected for gap in range(first, last + 1)], self._spelling)
+            trellis = Trellis(words[first:last], gaps[first : last + 1], self._spelling)
             path = trellis.best_path(hearing.frames.cut(start, end))
             found += (each and Placed(start + each.start, start + each.end, each.confidence) for each in path.words)
             other += (start + path.other_speech).tolist()

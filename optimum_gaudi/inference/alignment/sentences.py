@@ -6,15 +6,13 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
-import regex
 
 from ..jobs.formats import as_written
 from ..transcript import Word
-from .aligner import Alignment
+from .aligner import ENDS_A_SENTENCE, Alignment
 
 _SHORTEST, _LONGEST, _MARGIN = 1.0, 15.0, 0.2
 _LEAST_CONFIDENCE, _DOUBTFUL_WORD = 0.7, 0.2
-_ENDS_A_SENTENCE = regex.compile(r"[.?!\u3002\uff1f\uff01\u0964\u061f][\p{Pe}\p{Pf}\"']*$")
 
 
 class Piece(NamedTuple):
@@ -68,7 +66,7 @@ def _runs(words: Sequence[Word], alignment: Alignment) -> Iterator[list[int]]:
             if was_spoken is not True or is_apart or is_whole:
                 number, began = number + (was_spoken is not None), word.start
             before, was_spoken, has_ended = word, True, False
-        has_ended |= bool(_ENDS_A_SENTENCE.search(word.word))
+        has_ended |= bool(ENDS_A_SENTENCE.search(word.word))
         numbers.append(number)
     return (list(run) for _, run in groupby(range(len(words)), numbers.__getitem__))
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from ...data.text.spelling import Spelling
 from ..ctc.stitching import Frames
 
-# Costs, in nats below each frame's best token. Passing over words starts dear, so a misheard one is still placed.
+# Costs, in nats below each frame's best token. Passing over both words and speech costs more than mishearing them.
 _WORST_FRAME, _PAUSE_IN_A_WORD, _SPACE_IN_A_WORD = 10.0, 0.05, 2.0
 _UNTRANSCRIBED, _UNTRANSCRIBED_FRAME = 20.0, 1.5
-_UNSPOKEN, _UNSPOKEN_TOKEN = 40.0, 0.5
+_UNSPOKEN, _UNSPOKEN_TOKEN, _IN_A_SENTENCE = 30.0, 3.5, 12.0
 _SKIP = 4
 
 
@@ -22,6 +22,13 @@ class Placed(NamedTuple):
     start: int
     end: int
     confidence: float
+
+
+class Gap(NamedTuple):
+    is_open: bool
+    """Whether other speech is expected in it."""
+    is_a_stop: bool
+    """Whether a sentence ends there. Words that were not spoken are most often whole sentences."""
 
 
 class Path(NamedTuple):
@@ -36,8 +43,9 @@ class Trellis:
     A word's tokens follow, with a blank between each two. So a state is entered from at most three states back.
     """
 
-    def __init__(self, words: Sequence[Sequence[int]], is_open: Sequence[bool], spelling: Spelling) -> None:
-        """`is_open` says of each gap, the outer ones included, whether other speech is expected in it."""
+    def __init__(self, words: Sequence[Sequence[int]], between: Sequence[Gap], spelling: Spelling) -> None:
+        """`between` includes the outer gaps."""
+        is_open, is_a_stop = zip(*between, strict=True)
         self._spelling, self._tokens = spelling, sorted({token for word in words for token in word})
         column = {token: index for index, token in enumerate(self._tokens)}
         other, pause, inner = range(len(column), len(column) + 3)
@@ -54,6 +62,7 @@ class Trellis:
         self._columns, self._costs = np.array([each[0] for each in states]), np.array([each[1:] for each in states]).T
         self._gaps, self._first_cost = np.array(gaps), 0 if is_open[0] else _UNTRANSCRIBED
         self._tolls = _UNSPOKEN_TOKEN * np.cumsum([0, *map(len, words)])
+        self._breaks = np.where(is_a_stop, 0, _IN_A_SENTENCE)
 
     def best_path(self, frames: Frames) -> Path:
         states, gaps = self._states_along(self._emissions(frames)), self._gaps
@@ -92,10 +101,10 @@ class Trellis:
         sources = np.lib.stride_tricks.sliding_window_view(padded, count)[::-1]
         for move, origin, emission in zip(moves, origins, emissions, strict=True):
             np.subtract(sources, self._costs, out=options[:_SKIP])
-            waiting = scores[gaps + 1] + self._tolls
+            waiting = scores[gaps + 1] + self._tolls - self._breaks
             best = np.maximum.accumulate(waiting)
             origin[1:] = np.maximum.accumulate(np.where(waiting == best, numbers, 0))[:-1]
-            options[_SKIP, gaps[1:]] = best[:-1] - self._tolls[1:] - _UNSPOKEN
+            options[_SKIP, gaps[1:]] = best[:-1] - self._tolls[1:] - self._breaks[1:] - _UNSPOKEN
             move[:] = options.argmax(0)
             scores[:] = options.max(0) + emission[self._columns]
         ends = np.arange(max(count - 3, 0), count)

@@ -9,6 +9,7 @@ from simulated_gaudi.card import card, watch
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 
+from ...data.test_augmentation import write_surroundings
 from ...helpers import REAL_MODEL, finetune_command
 
 
@@ -54,3 +55,15 @@ def test_the_main_job(speech, checkpoint, tmp_path, run, real):
     scored = json.loads(run("evaluate", manifest, "--model", model, "--json"))
     assert (trained["eval_samples"], len(lines), scored["clips"], trained["nonfinite_steps"]) == (4, 4, 4, 0)
     assert not real or max(trained["eval_wer"], scored["wer"]) < 0.2
+
+
+def test_augmentation_captures_no_more_graphs(run, checkpoint, corpus, tmp_path):
+    surroundings, counts = write_surroundings(tmp_path), []
+    speeds = surroundings.pop("speed_factors")
+    for flags, more in (({}, []), (surroundings, ["--speed_factors", *speeds])):
+        before = graphs()
+        run(
+            *finetune_command(checkpoint, corpus, tmp_path / str(len(more)), max_steps=12, **flags), "--do_train", *more
+        )
+        counts.append(graphs() - before)
+    assert counts[1] == counts[0]
