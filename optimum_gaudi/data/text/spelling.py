@@ -7,6 +7,7 @@ from typing import Any
 
 import regex
 
+from .subwords import has_subwords, written_by
 from .vocabulary import LabelEncoder
 
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u30fc]"
@@ -18,13 +19,14 @@ _SILENT = regex.compile(r"[\p{P}--['\-]]+", regex.V1)
 class Spelling:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.blank, vocabulary = tokenizer, tokenizer.pad_token_id, tokenizer.get_vocab()
-        delimiter = vocabulary.get(getattr(tokenizer, "word_delimiter_token", None), vocabulary.get(" "))
-        # In a script without spaces, or a vocabulary of phonemes, each token is a word.
-        written = {
-            id: f" {token}" if delimiter is None or _STARTS_A_WORD.match(token) else token
-            for token, id in vocabulary.items()
-        }
-        written |= {} if delimiter is None else {delimiter: " "}
+        if has_subwords(tokenizer):
+            written = {id: written_by(tokenizer, token) for token, id in vocabulary.items()}
+        elif (space := vocabulary.get(getattr(tokenizer, "word_delimiter_token", None), vocabulary.get(" "))) is None:
+            written = {id: f" {token}" for token, id in vocabulary.items()}  # As among phonemes, each is a word.
+        else:
+            written = {id: token for token, id in vocabulary.items()} | {space: " "}
+        # In a script without spaces, too.
+        written |= {id: f" {text}" for id, text in written.items() if _STARTS_A_WORD.match(text)}
         self.starts = frozenset(id for id, text in written.items() if text.startswith(" ") and id != self.blank)
         self.spaces = frozenset(id for id in self.starts if written[id] == " ")
         """Those that write nothing but the end of a word."""
@@ -44,7 +46,8 @@ class Spelling:
             lacking = {mark for token in unknown for mark in token + token.swapcase()}
             text = "".join(_bare(each) if each in lacking else each for each in unicodedata.normalize("NFC", text))
             unknown = self.encoder.coverage([text], [language]).unknown
-        return [id for id in self.encoder.encode(text, language) if id != self.tokenizer.unk_token_id], unknown.total()
+        ids = [id for id in self.encoder.encode(text, language) if id != self.tokenizer.unk_token_id]
+        return [] if self.spaces.issuperset(ids) else ids, unknown.total()
 
 
 def _bare(character: str) -> str:

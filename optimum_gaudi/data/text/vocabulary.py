@@ -19,6 +19,7 @@ from transformers import Wav2Vec2CTCTokenizer
 from ...errors import UsageError, some_of
 from ...temporary import temporarily
 from .casing import lower, upper
+from .subwords import has_subwords, subwords_of
 
 
 def clean(text: str, ignored: str) -> str:
@@ -90,7 +91,10 @@ class LabelEncoder:
                 marks += Counter(filter(self._dropped.__contains__, spelled)) - Counter("".join(found))
         tokens.pop(" " if " " in self._ids else "", None)
         unknown = Counter({token: count for token, count in tokens.items() if token not in self._ids})
-        return Coverage(tokens.total() + marks.total(), unknown, marks)
+        characters = (
+            sum(len(each) * tokens[each] for each in tokens) if has_subwords(self.tokenizer) else tokens.total()
+        )
+        return Coverage(characters + marks.total(), unknown, marks)
 
     def spaced_like(self, reference: str, heard: str) -> str:
         """Decoding joins phonemes, so against a `reference` of tokens they are taken apart again."""
@@ -111,6 +115,8 @@ class LabelEncoder:
         )
 
     def _tokens(self, text: str) -> Sequence[str]:
+        if has_subwords(self.tokenizer):
+            return subwords_of(self.tokenizer, " ".join(text.translate(self._separators).split()))
         pieces = self._long_token.split(text)
         if not (is_in_tokens := len(pieces) > 1 and self._is_in_tokens(text)):
             pieces[::2] = [piece.translate(self._separators) for piece in pieces[::2]]

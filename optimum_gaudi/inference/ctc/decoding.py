@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...data.text.spelling import Spelling
+from ...data.text.subwords import text_of
 from ..transcript import Transcript, Word
 from .search.beam import Beam
 from .stitching import Frames, Stitcher
@@ -28,10 +29,10 @@ class GreedyDecoder:
                 groups.append([])
             if id != blank and id not in self.spelling.spaces:
                 groups[-1].append(run)
-        text, groups = self.tokenizer.decode(ids), list(filter(None, groups))
+        text, groups = text_of(self.tokenizer, ids), list(filter(None, groups))
         spellings = text.split()
         if len(spellings) != len(groups):  # Decoding each word is several times the work.
-            spellings = [self.tokenizer.decode([ids[run] for run in runs], group_tokens=False) for runs in groups]
+            spellings = [text_of(self.tokenizer, [ids[run] for run in runs], False) for runs in groups]
         words = [
             Word(
                 spelling,
@@ -72,8 +73,8 @@ class Transcription:
         if not (end := max((index for index, id in enumerate(ids) if id in starts), default=0)):
             return ""
         # With what came before, since the spaces between words depend on both sides.
-        text_of = self._decode.tokenizer.decode
-        if text := text_of(self._told + ids[:end])[len(text_of(self._told)) :]:
+        tokenizer = self._decode.tokenizer
+        if text := text_of(tokenizer, self._told + ids[:end])[len(text_of(tokenizer, self._told)) :]:
             self._told, self._untold = ids[:end], ids[end:]
         return text
 

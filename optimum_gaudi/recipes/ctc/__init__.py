@@ -15,6 +15,7 @@ from ...data.audio.waveforms import sample_count
 from ...data.batching.loading import SpeechDataset
 from ...data.corpora.screening import Finding
 from ...data.text.casing import lower
+from ...data.text.subwords import text_of
 from ...data.text.vocabulary import LabelEncoder, clean
 from ...data.utterance import Utterance
 from ...errors import UsageError
@@ -85,7 +86,7 @@ class CTCRecipe(Recipe):
     def read(self, outputs: Tensor, batch: Mapping[str, Tensor]) -> list[_Hypothesis]:
         frames, blank = self.model.frames_in(batch).tolist(), self.model.config.pad_token_id
         rows = [ids[:count] for ids, count in zip(outputs.argmax(-1).tolist(), frames, strict=True)]
-        return [_Hypothesis(self._encoder.tokenizer.decode(ids), len(ids), ids.count(blank)) for ids in rows]
+        return [_Hypothesis(text_of(self._encoder.tokenizer, ids), len(ids), ids.count(blank)) for ids in rows]
 
     def score(self, dataset: SpeechDataset, results: list[_Hypothesis]) -> dict[str, float]:
         clips: Any = dataset.clips
