@@ -35,6 +35,7 @@ device:
 _MODEL = """
   --model_name_or_path M          a checkpoint folder, or a name on the Hub
   --lora_rank R                   train LoRA matrices instead of the whole model
+  --freeze_batch_norm False       learn batch norm's statistics anew; default: keep those it has
   --speed_factors X...            play each clip at one of these speeds, such as 0.9 1 1.1
   --noise_dir DIR                 mix noise into half of the clips; with --noise_snr LOW HIGH, default: 0 20
   --rir_dir DIR                   give half of the clips a room response"""
