@@ -13,7 +13,8 @@ from ..errors import UsageError
 FALLBACK = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 UNGUARDED: Mapping[str, Any] = MappingProxyType({"vad": False, "temperature": 0.0})
 """Keywords under which Whisper's first text for every window stands."""
-_HOTTEST, _MOST_TEMPERATURES, _MOST_BEAMS, _LARGEST_WEIGHT = 2, 20, 1000, 100
+_HOTTEST, _MOST_TEMPERATURES, _LARGEST_WEIGHT = 2, 20, 100
+_MOST_BEAMS, _MOST_DEVICE_BEAMS = 1000, 32
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,8 @@ class DecodingOptions:
             raise UsageError(
                 f"The temperature is {self.temperature!r}. Give 1 to {_MOST_TEMPERATURES} numbers from 0 to {_HOTTEST}."
             )
-        beams = 1 if self.beam_size is None else self.beam_size
-        if not (isinstance(beams, Integral) and 1 <= beams <= _MOST_BEAMS):
-            raise UsageError(f"The beam size is {self.beam_size!r}. Choose a whole number from 1 to {_MOST_BEAMS}.")
-        if beams > 1 and 0 not in given:
+        self.check_beams(are_on_device=False)
+        if (self.beam_size or 1) > 1 and 0 not in given:
             raise UsageError("Beams apply only at temperature 0. Add 0 to --temperature, or drop --beam_size.")
         if not all(isinstance(each, str) for each in [self.prompt or "", *_as_list(self.hotwords)]):
             raise UsageError("The prompt or a hotword is not text. Pass a string, or for hotwords a list of strings.")
@@ -69,6 +68,14 @@ class DecodingOptions:
         """The hotwords, each once. Commas, semicolons and line breaks separate them too."""
         parts = (part for each in _as_list(self.hotwords) for part in re.split(r"[,;\n\uff0c\u3001]", each))
         return list(dict.fromkeys(filter(None, (" ".join(part.split()) for part in parts))))
+
+    def check_beams(self, are_on_device: bool) -> None:
+        beams = 1 if self.beam_size is None else self.beam_size
+        if not (isinstance(beams, Integral) and 1 <= beams <= (_MOST_DEVICE_BEAMS if are_on_device else _MOST_BEAMS)):
+            raise UsageError(
+                f"The beam size is {self.beam_size!r}. Choose a whole number from 1 to {_MOST_DEVICE_BEAMS} "
+                f"for Whisper, or to {_MOST_BEAMS} for a CTC model."
+            )
 
     def refuse(self, model: str, *names: str) -> None:
         for name in names:

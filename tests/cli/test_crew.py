@@ -40,7 +40,7 @@ def alone(capsys, *words):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_evaluate_gives_the_rows_and_the_wer_of_one_process(checkpoint, corpus, tmp_path, capsys, ranks):
     words = ["evaluate", corpus, "--split", "all", "--model", checkpoint, *ALONE, "--json", "--output"]
     expected = json.loads(alone(capsys, *words, tmp_path / "one.csv"))
@@ -52,7 +52,7 @@ def test_evaluate_gives_the_rows_and_the_wer_of_one_process(checkpoint, corpus, 
     assert (tmp_path / "1.1").read_text() == ""
 
 
-@pytest.mark.parametrize(("dies", "goes_on_with"), [(1, 3), (0, 1)])
+@pytest.mark.parametrize(("dies", "goes_on_with"), [pytest.param(1, 3, marks=pytest.mark.slow), (0, 1)])
 def test_a_lost_rank_ends_the_job_and_any_number_goes_on(checkpoint, corpus, tmp_path, capsys, dies, goes_on_with):
     words = ["transcribe", corpus, "--model", checkpoint, *ALONE, "--format", "jsonl"]
     expected, words = alone(capsys, *words), [*words, "--output", tmp_path / "out.jsonl"]

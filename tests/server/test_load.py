@@ -1,10 +1,12 @@
 """Many clients, limits, and a server's start and end."""
 
 import os
+import select
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -18,7 +20,7 @@ from .servers import ROUTE, noise, serving, until
 BROKEN = [b"", b"RIFF" + bytes(200), b"plain text " * 50, noise(1)[:44], noise(1, format="FLAC")[:60], b"\xff" * 5000]
 
 
-@pytest.mark.parametrize("kind", ["ctc", "whisper"])
+@pytest.mark.parametrize("kind", ["ctc", pytest.param("whisper", marks=pytest.mark.slow)])
 def test_twelve_clients_get_their_own_texts_beside_broken_uploads(kind, checkpoint, tiny_whisper, request):
     server, options = request.getfixturevalue(kind), {"device": "cpu", "dtype": "float32"}
     options |= {"window_seconds": 4} if kind == "ctc" else {"temperature": [0, 0.5]}
@@ -75,8 +77,10 @@ def test_limits(checkpoint, tmp_path):
         assert chunked.status_code == 413 and "--max_upload_mb" in chunked.json()["error"]["message"]
         with pytest.raises(openai.BadRequestError, match=r"4\.0 s long, and the limit is 3 s"):
             server.transcribe(noise(4))
-        with server.begin(noise(1), unsent=1), server.begin(noise(1), unsent=1):
-            until(lambda: server.post(noise(1)).status_code == 429)
+        with ExitStack() as stack:  # They may arrive in any order, and the last is refused.
+            held = [stack.enter_context(server.begin(noise(1), unsent=1)) for _ in range(3)]
+            (last,) = select.select(held, [], [], 60)[0]
+            assert last.recv(100).startswith(b"HTTP/1.1 429")
             with pytest.raises(openai.RateLimitError, match="--max_queue"):
                 server.transcribe(noise(1))
             assert server.health() == 200

@@ -33,7 +33,7 @@ def command(checkpoint, tiny_whisper, tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("seconds", [1.5, 11])
+@pytest.mark.parametrize("seconds", [1.5, pytest.param(11, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["ctc", "whisper"])
 def test_every_format_has_the_commands_text(kind, seconds, command, request):
     server, audio = request.getfixturevalue(kind), noise(seconds)
@@ -79,7 +79,7 @@ def test_a_long_upload_streams_in_pieces(kind, request):
     ("fields", "flags"),
     [
         ({"language": "zh"}, ["--language", "zh"]),
-        ({"language": "German"}, ["--language", "de"]),
+        pytest.param({"language": "German"}, ["--language", "de"], marks=pytest.mark.slow),
         ({"prompt": "Hm, so"}, ["--prompt", "Hm, so"]),
         ({"keywords": ["Ab", "C d"]}, ["--hotwords", "Ab", "C d"]),
         ({"temperature": 0.9}, ["--temperature", 0.9]),

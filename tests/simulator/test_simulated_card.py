@@ -12,7 +12,7 @@ from ..helpers import RANDOMNESS, finetune_command, read_all, stock_model, stock
 from . import run_on_card
 
 ALL_KERNELS = "FusedSDPA,CTCLoss,FusedAdamW,FusedClipNorm"
-SLOW_IN_LAZY_MODE = "exact_runs or main_job or family or 20_steps or benchmark or 200_requests"
+SLOW_IN_LAZY_MODE = "exact_runs or main_job or family or 20_steps or benchmark or 200_requests or 40_transcribers"
 COMMAND = ("-m", "optimum_gaudi")
 
 

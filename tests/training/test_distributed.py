@@ -142,7 +142,7 @@ def assert_trains_as_ddp_does(checkpoint, corpus, tmp_path, sharding, function=r
 
 
 @needs_fsdp2
-@pytest.mark.parametrize("ram_efficient", [False, True])
+@pytest.mark.parametrize("ram_efficient", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_fsdp2_loads_trains_with_layerdrop_and_saves_for_stock(checkpoint, corpus, tmp_path, ram_efficient):
     flags = fsdp_flags(cpu_ram_efficient_loading=ram_efficient)
     assert_trains_as_ddp_does(checkpoint, corpus, tmp_path, flags, run_and_keep_the_loaded_weights)
@@ -163,7 +163,7 @@ def test_deepspeed_trains_with_layerdrop_and_saves_for_stock(checkpoint, corpus,
     "kind",
     [
         "ddp",
-        pytest.param("fsdp", marks=needs_fsdp2),
+        pytest.param("fsdp", marks=[needs_fsdp2, pytest.mark.slow]),
         *(pytest.param(stage, marks=[needs_deepspeed, pytest.mark.slow]) for stage in (2, 3)),
     ],
 )

@@ -49,7 +49,7 @@ def test_a_model_without_a_port_trains_too(tmp_path):
             tmp_path,
             dataset,
             *kind,
-            model=stock_model(SEWForSequenceClassification),
+            model=stock_model(SEWForSequenceClassification, conv_kernel=[3] * 7, conv_stride=[2] * 7),
             collate=default_data_collator,
             max_steps=2,
         )

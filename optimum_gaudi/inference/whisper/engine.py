@@ -29,7 +29,6 @@ from .passages import Passage, spoken_passages
 from .silero import RATE, silero
 
 OUT_OF_MEMORY = "Lower --batch_size or --beam_size."
-_MOST_BEAMS = 32
 
 Work = tuple[Recording, Passage | None, Tensor | None]
 """A passage with its features, or None after the recording's last."""
@@ -42,8 +41,7 @@ class WhisperEngine(Engine[Transcript]):
         if options.window_seconds is not None:
             raise UsageError("Whisper's window is fixed. Name no window_seconds.")
         options.refuse("Whisper", "lm")
-        if (options.beam_size or 1) > _MOST_BEAMS:
-            raise UsageError(f"The beam size is {options.beam_size}. Choose a whole number from 1 to {_MOST_BEAMS}.")
+        options.check_beams(are_on_device=True)
         if options.vad and frontend.sampling_rate != RATE:
             raise UsageError(f"Voice detection needs a model that hears {RATE} Hz. Add --no_vad.")
         if options.vad:

@@ -177,11 +177,11 @@ def test_a_checkpoint_saved_with_a_language_model(run, checkpoint, corpus, arpa,
     for file in (model / "preprocessor_config.json", model / "tokenizer_config.json"):
         file.write_text(json.dumps(json.loads(file.read_text()) | {"processor_class": "Wav2Vec2ProcessorWithLM"}))
     (model / "language_model").mkdir()
-    for name, text in {"3gram.arpa": ARPA, "unigrams.txt": "A\n", "attrs.json": '{"alpha": 2, "beta": 9}'}.items():
+    for name, text in {"3gram.arpa": ARPA, "unigrams.txt": "A\n", "attrs.json": '{"alpha": 0, "beta": 9}'}.items():
         (model / "language_model" / name).write_text(text)
     assert run("transcribe", corpus, model=model) == run("transcribe", corpus) and "--lm auto" in caplog.text
     own = run("transcribe", corpus, "--lm", "auto", model=model)
-    assert own == run("transcribe", corpus, "--lm", arpa, "--lm_weight", 2, "--word_bonus", 9)
+    assert own == run("transcribe", corpus, "--lm", arpa, "--lm_weight", 0, "--word_bonus", 9)
     assert own != run("transcribe", corpus, "--lm", "auto", "--word_bonus", -9, model=model)
 
 

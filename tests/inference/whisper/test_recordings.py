@@ -186,6 +186,7 @@ def test_a_file_that_breaks_midway_harms_no_neighbour(whisper, monkeypatch, tmp_
         (["--temperature", "0,2"], "ambiguous"),
         (["--temperature", "0", "a.wav"], "Name the inputs before this flag"),
         (["--beam_size=0"], "from 1 to 32"),
+        (["--beam_size=33"], "from 1 to 32"),
         (["--beam_size=3", "--temperature=0.5"], "only at temperature 0"),
         (["--prompt", "word " * 100_000], "more than the 59 tokens"),
         *(([flag], "does not apply to a CTC model") for flag in ("--no_vad", "--temperature=0", "--prompt=a")),

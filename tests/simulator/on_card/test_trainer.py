@@ -119,7 +119,7 @@ def test_gradient_checkpointing_is_kept_out_of_graphs_where_its_dropout_would_be
 def test_a_model_without_a_port_runs_without_graphs_and_says_so(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(card, "strict", False)
     model, dataset = (
-        stock_model(SEWForSequenceClassification),
+        stock_model(SEWForSequenceClassification, conv_kernel=[3] * 7, conv_stride=[2] * 7),
         [{"input_values": torch.randn(2000), "labels": 1}],
     )
     args = GaudiTrainingArguments(str(tmp_path), max_steps=1, report_to="none")
