@@ -25,12 +25,12 @@ def test_batches_give_stocks_transcripts_and_int8_stays_close(speech, name):
 
 
 def test_w2v_bert_learns_the_digits_with_a_new_vocabulary(speech, tmp_path):
-    """Its first 8 layers of 24, which take a third of the time."""
+    """Its first 4 layers of 24, which take a sixth of the time."""
     name, model = "facebook/w2v-bert-2.0", tmp_path / "model"
-    AutoModel.from_pretrained(name, num_hidden_layers=8).save_pretrained(model)
+    AutoModel.from_pretrained(name, num_hidden_layers=4).save_pretrained(model)
     AutoFeatureExtractor.from_pretrained(name).save_pretrained(model)
-    flags = {"max_steps": 300, "per_device_train_batch_size": 8, "learning_rate": 3e-3, "warmup_steps": 20}
-    flags |= {"lora_rank": 8, "mask_time_prob": 0, "save_strategy": "no", "report_to": "none", "logging_steps": 20}
+    flags = {"max_steps": 300, "per_device_train_batch_size": 8, "learning_rate": 2e-4, "warmup_steps": 20}
+    flags |= {"mask_time_prob": 0, "save_strategy": "no", "report_to": "none", "logging_steps": 20}
     results = optimum_gaudi.finetune(model, speech / "digits", tmp_path / "out", device="cpu", **flags)
     print(results)
     assert results["eval_wer"] < 0.15
