@@ -51,19 +51,21 @@ def test_alignment_places_subwords_and_numerals():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_wide_beam_finds_the_best_of_all_paths(tmp_path, monkeypatch, seed):
+def test_a_wide_beam_finds_the_likeliest_of_all_texts(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(beam, "BEAM_MARGIN", math.inf)
     (tmp_path / "lm").write_text(ARPA)
     spelling, used = Spelling(subword_tokenizer()), [SUBWORDS.index(each) for each in ("<pad>", "▁", "b", "▁a", "ab")]
     logits = np.full((5, len(SUBWORDS)), -99.0)
     logits[:, used] = np.random.default_rng(seed).normal(0, 1, (5, 5))
 
-    def score(path):
-        words = (
-            "".join(SUBWORDS[id] for id, _ in itertools.groupby(path)).replace("<pad>", "").replace("▁", " ").split()
-        )
-        return logits[np.arange(5), path].sum() + 0.7 * math.log(10) * log10_of(words) + 1.5 * len(words)
+    texts = {}
+    for path in itertools.product(used, repeat=5):
+        written = "".join(SUBWORDS[id] for id, _ in itertools.groupby(path)).replace("<pad>", "")
+        words = tuple(written.replace("▁", " ").split())
+        score = logits[np.arange(5), path].sum() + 0.7 * math.log(10) * log10_of(words) + 1.5 * len(words)
+        texts.setdefault(words, {})[path] = math.exp(score)
+    paths = max(texts.values(), key=lambda weights: sum(weights.values()))
 
     search = beam.Beam(scorer.Scorer(spelling, Lexicon(tmp_path / "lm", spelling, None), [], 0.7, 1.5), 1000)
     found = np.concatenate([search.add(frames_of(logits)).ids, search.finish().ids])
-    assert tuple(found) == max(itertools.product(used, repeat=5), key=score)
+    assert tuple(found) == max(paths, key=paths.get)

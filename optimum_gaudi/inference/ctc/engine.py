@@ -44,7 +44,7 @@ class CTCEngine(BatchedEngine[Transcript]):
         if options.lm is None and tokenizer.init_kwargs.get("processor_class") == "Wav2Vec2ProcessorWithLM":
             logger.info("This checkpoint was saved with a language model. Add --lm auto to use it.")
         if options.beam_size and not self.scorer:
-            logger.info("Without --lm or --hotwords the greedy path is the best, so beams change nothing.")
+            logger.info("--beam_size is for --lm and --hotwords. Without either, decoding is greedy.")
 
     def scorer_for(self, options: DecodingOptions) -> Scorer | None:
         if not (self._lexicon or options.phrases):

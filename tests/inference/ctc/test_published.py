@@ -2,7 +2,10 @@
 
 import json
 import re
+from collections import Counter
+from dataclasses import replace
 
+import jiwer
 import numpy as np
 import pytest
 import soundfile
@@ -55,6 +58,37 @@ def test_an_hour_with_a_sentence_added_and_one_removed(speech, tmp_path, capsys)
     inside = [w["start"] is not None and bounds[n] <= w["start"] < w["end"] <= bounds[n + 1] for w, (_, n) in pairs]
     print(f"{np.mean(inside):.2%} of {len(inside)} words")
     assert np.mean(inside) >= 0.98
+
+
+@pytest.mark.long
+def test_hotwords_are_found_and_irrelevant_ones_cost_little(speech):
+    """The model runs once. A rare word is one of six letters or more that up to two clips have."""
+    paths, said = clips(speech / "librispeech-mp3")
+    transcriber = Transcriber.from_pretrained(REAL_MODEL, device="cpu", dtype="float32")
+    (engine := transcriber._engine).hand_over(lambda _, hearing: hearing)
+    hearings = transcriber.transcribe(paths)
+
+    def heard(hotwords):
+        scorer = engine.scorer_for(replace(engine.options, hotwords=hotwords))
+        for frames, duration in hearings:
+            (transcription := engine.transcription(scorer)).add(0, frames)
+            yield transcription.result(duration).text
+
+    def found(texts):
+        return [(word, word in text.split()) for one, text in zip(said, texts, strict=True) for word in one.split()]
+
+    greedy, counts = list(heard(None)), Counter(word for text in said for word in set(text.split()))
+    missed = {word for word, is_there in found(greedy) if not is_there and len(word) > 5 and counts[word] < 3}
+    recalls = [[hit for word, hit in found(texts) if word in missed] for texts in (greedy, heard(sorted(missed)))]
+    others = {word for text in clips(speech / "librispeech")[1] for word in text.split() if len(word) > 5}
+    irrelevant = np.random.default_rng(0).choice(sorted(others - set(counts)), 50, replace=False).tolist()
+    rates = [jiwer.wer(said, list(texts)) for texts in (greedy, heard(irrelevant))]
+    print(len(missed), "words; found", list(map(sum, recalls)), "of", len(recalls[0]), "times; WER", rates)
+    assert np.mean(recalls[1]) > np.mean(recalls[0]) + 0.5 and rates[1] <= rates[0] + 0.002
+
+    engine = Transcriber.from_pretrained(REAL_MODEL, device="cpu", lm=speech / "text/books-3gram.arpa.gz")._engine
+    print("WER with the trigram model:", searched := jiwer.wer(said, list(heard(None))))
+    assert searched < rates[0]
 
 
 @pytest.mark.long

@@ -75,7 +75,9 @@ def log10_of(words):
 
 @pytest.mark.parametrize("hotwords", [[], ["AB", "b a", "a"]])
 @pytest.mark.parametrize("has_model", [True, False])
-def test_a_wide_beam_finds_the_best_of_all_paths(arpa, tmp_path, monkeypatch, has_model, hotwords):
+def test_a_wide_beam_finds_the_likeliest_of_all_texts_and_its_best_path(
+    arpa, tmp_path, monkeypatch, has_model, hotwords
+):
     monkeypatch.setattr(beam, "BEAM_MARGIN", math.inf)
     monkeypatch.setattr(beam, "TOKEN_MARGIN", math.inf)
     decode = GreedyDecoder(tokenizer_of("_|ab", tmp_path), 1)
@@ -83,23 +85,29 @@ def test_a_wide_beam_finds_the_best_of_all_paths(arpa, tmp_path, monkeypatch, ha
         decode.spelling, Lexicon(arpa, decode.spelling, None) if has_model else None, hotwords, 0.7, 1.5
     )
     paths, bonuses, differs = np.array(list(itertools.product(range(4), repeat=6))), [], 0
+    texts, outweighed = [], 0
     for path in paths:
         words = "".join(["", " ", "a", "b"][token] for token, _ in itertools.groupby(path)).split()
+        texts.append(" ".join(words))
         runs = [" ".join(words[first : first + size]) for size in (1, 2) for first in range(len(words) - size + 1)]
         hot = sum(len(run.replace(" ", "")) for run in runs if run in map(str.lower, hotwords))
         bonuses.append(
             scorer.HOTWORD_LETTER * hot + has_model * (0.7 * math.log(10) * log10_of(words) + 1.5 * len(words))
         )
-    for seed in range(25):
+    text_of = np.unique(texts, return_inverse=True)[1]
+    for seed in range(40):
         logits = np.random.default_rng(seed).normal(0, 2, (6, 4))
-        best, frames = paths[(logits[np.arange(6), paths].sum(1) + bonuses).argmax()], frames_of(logits)
+        weights, frames = np.exp(logits[np.arange(6), paths].sum(1) + bonuses), frames_of(logits)
+        likeliest = np.bincount(text_of, weights).argmax()
+        best = paths[(weights * (text_of == likeliest)).argmax()]
+        outweighed += text_of[weights.argmax()] != likeliest
         search = beam.Beam(judge, 1000)
         found = [search.add(frames.cut(0, seed % 7)), search.add(frames.cut(seed % 7)), search.finish()]
         assert np.concatenate([each.ids for each in found]).tolist() == best.tolist()
         expected = np.exp(logits[np.arange(6), best]) / np.exp(logits).sum(1)
         assert np.concatenate([each.probabilities for each in found]) == pytest.approx(expected, rel=1e-5)
         differs += best.tolist() != frames.ids.tolist()
-    assert (differs > 5) == bool(has_model or hotwords)
+    assert differs > 5 and outweighed
 
 
 def test_a_long_recording_settles_as_it_goes_and_keeps_its_times(arpa, tmp_path):
@@ -162,7 +170,11 @@ def test_the_command_and_the_class_search_alike_in_any_batch(run, checkpoint, co
     assert [word["word"] for row in rows for word in row["words"]] == " ".join(texts).split()
     greedy = run(*flags)
     assert texts != [json.loads(line)["text"] for line in greedy.splitlines()]
-    assert run(*flags, "--lm", arpa, "--lm_weight", 0, "--word_bonus", 0) == greedy == run(*flags, "--beam_size", 4)
+    assert greedy == run(*flags, "--beam_size", 4)
+    (other := tmp_path / "other.arpa").write_text(ARPA.replace("-0.", "-9."))
+    for weight in (0, 2):
+        first, second = (run(*flags, "--lm", lm, "--lm_weight", weight, "--beam_size", 4) for lm in (arpa, other))
+        assert (first == second) == (weight == 0)
 
     run(*flags, "--lm", arpa, "--output", tmp_path / "out")
     run(*flags, "--lm", shutil.copy(arpa, tmp_path / "moved"), "--output", tmp_path / "out")

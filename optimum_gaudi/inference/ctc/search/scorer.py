@@ -11,7 +11,7 @@ from .lexicon import Lexicon
 
 LM_WEIGHT, WORD_BONUS = 0.4, 0.5
 # In log10. The models' own figures for <unk> range from -1 to -100, so they are not used.
-UNKNOWN_WORD, UNKNOWN_LETTER, UNLISTED_HOTWORD = -7.0, -0.2, -6.0
+UNKNOWN_WORD, UNKNOWN_LETTER, UNLISTED_HOTWORD = -8.0, -0.2, -6.0
 HOTWORD_LETTER, HOTWORD_MOST = 1.5, 12.0
 _MOST_HOTWORDS, _LONGEST_HOTWORD, _CACHED = 10_000, 100, 1 << 16
 
