@@ -49,7 +49,7 @@ test-fp8-oracle:
 RELEASES ?= 4.55.4 4.57.6 5.0.0 newest
 MATRIX_TESTS := tests/models tests/test_adapter.py tests/training tests/cli/test_finetune.py \
 	tests/cli/test_finetune_options.py tests/cli/test_other_recipes.py tests/cli/test_whisper.py \
-	tests/cli/test_text.py tests/cli/test_saved_models.py tests/cli/test_calibrate.py \
+	tests/cli/test_text.py tests/cli/test_saved_models.py tests/cli/test_calibrate.py tests/cli/test_conformers.py \
 	'tests/simulator/test_simulated_card.py::test_gaudi_2[lazy]'
 PINS_newest := --upgrade 'transformers<6'
 PINS_4.55.4 := transformers==4.55.4 accelerate==1.10.1
