@@ -32,6 +32,15 @@ class _Frontend(FilterBankFrontend):
             raise UsageError(f"This feature extractor hops by {extractor.hop_length} samples. Choose one with 160.")
         super().__init__(getattr(config, "encoder_config", config), extractor)
 
+    def processor(self, tokenizer: Any) -> Any:
+        try:
+            return super().processor(tokenizer)
+        except TypeError as error:
+            raise UsageError(
+                "In this transformers, Parakeet takes only its own kind of tokenizer. "
+                "Keep its vocabulary, or upgrade transformers."
+            ) from error
+
     @property
     def width(self) -> int:
         return self.config.num_mel_bins

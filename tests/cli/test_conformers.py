@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import transformers
 
 from optimum_gaudi import Transcriber
 from optimum_gaudi.cli import main
 
 from ..conformers import Stock, write_conformer
 from ..family import BY_ID
-from ..helpers import assert_close, finetune, logged_losses, read_all, tones, weights
+from ..helpers import assert_close, finetune, finetune_command, logged_losses, read_all, tones, weights
 from ..inference.ctc.frames import ARPA
 from ..server.servers import noise, serving
 from .test_other_recipes import classify
@@ -66,7 +67,10 @@ def test_what_was_trained_hears_long_audio_aligns_and_runs_in_eight_bits(model, 
     assert np.median([abs(word["start"] - 0.4 * n) for n, word in enumerate(words) if word["start"]]) < 0.2
 
 
-def test_lora_with_a_new_vocabulary(model, corpus, tmp_path):
+def test_lora_with_a_new_vocabulary(model, corpus, tmp_path, run):
+    if model.name.startswith("Parakeet") and transformers.__version__.startswith("4."):
+        assert "Keep its vocabulary" in run(*finetune_command(model, corpus, tmp_path, vocabulary="build"), status=2)
+        return
     finetune(model, corpus, tmp_path, lora_rank=2, vocabulary="build", learning_rate=0.05, max_steps=3)
     before, after = weights(model), weights(tmp_path)
     changed = [name for name, each in before.items() if "encoder.layers" in name and not each.equal(after[name])]

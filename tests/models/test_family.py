@@ -58,6 +58,8 @@ def test_without_exact_padding_it_gives_stocks_results_on_the_padded_batch(case)
     stock, ours = case.pair(exact_padding=False)
     batch = case.batch([9000, 6000])
     batch[case.input_name][batch["attention_mask"] == 0] = 0
+    if case.id == "ParakeetForCTC":  # Stock 4.57 takes -100 for a token.
+        batch["labels"] = batch["labels"].masked_fill(batch["labels"] < 0, stock.config.pad_token_id)
     actual, expected = list(ours(**batch, return_dict=False)), list(stock(**batch).to_tuple())
     if case.prefix == "Parakeet":  # In stock a frame of padding attends to nothing, which kernels differ on.
         for outputs in (actual, expected):
