@@ -17,6 +17,7 @@ print(gc.isenabled(), torch_is_frozen, any(early))
 """
 
 
+@pytest.mark.slow
 def test_the_collector_passes_over_the_imports_and_then_runs_again(corpus):
     result = subprocess.run([sys.executable, "-c", PROGRAM, corpus], cwd=ROOT, capture_output=True, text=True)
     assert result.stdout.split()[-3:] == ["True", "True", "False"], result.stderr

@@ -46,7 +46,7 @@ def test_the_main_job_with_a_published_checkpoint(speech, mode):
 @pytest.mark.parametrize(
     ("mode", "lack"),
     [
-        ("lazy", {"SIMULATED_GAUDI": "GAUDI"}),
+        pytest.param("lazy", {"SIMULATED_GAUDI": "GAUDI"}, marks=pytest.mark.slow),
         pytest.param("eager", {"SIMULATED_GAUDI_MISSING": ALL_KERNELS}, marks=pytest.mark.slow),
         pytest.param("eager", {"SIMULATED_GAUDI": "GAUDI"}, marks=pytest.mark.long),
         pytest.param("lazy", {"SIMULATED_GAUDI_MISSING": ALL_KERNELS}, marks=pytest.mark.slow),
@@ -77,9 +77,8 @@ def test_gaudi_3():
     run_tests("tests/hardware", "-k", "not family", mode="lazy", SIMULATED_GAUDI="GAUDI3")
 
 
-@pytest.mark.parametrize(
-    ("mode", "execution"), [("lazy", "HPU graphs for"), pytest.param("eager", "torch.compile", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "execution"), [("lazy", "HPU graphs for"), ("eager", "torch.compile")])
 def test_the_commands_choose_the_mode_before_torch_loads(checkpoint, corpus, tmp_path, mode, execution):
     flags = ["--hpu_mode", mode, "--recipe_cache_dir", tmp_path / "recipes"]
     other_mode = "eager" if mode == "lazy" else "lazy"
@@ -96,6 +95,7 @@ def test_the_commands_choose_the_mode_before_torch_loads(checkpoint, corpus, tmp
     assert [line.split("\t")[1] for line in heard.stdout.splitlines()] == stock_transcripts(tmp_path, read_all(paths))
 
 
+@pytest.mark.slow
 def test_importing_the_package_initialises_no_card():
     script = (
         "from optimum_gaudi import *; adapt_transformers_to_gaudi(); import torch; print(torch.hpu.is_initialized())"
@@ -103,6 +103,7 @@ def test_importing_the_package_initialises_no_card():
     assert run_on_card("-c", script, mode="eager").stdout == "False\n"
 
 
+@pytest.mark.slow
 def test_optimum_habanas_one_card_command_runs_on_a_local_model_corpus_and_config(tmp_path):
     stock_model(Wav2Vec2Model, feat_extract_norm="layer", do_stable_layer_norm=True).save_pretrained(
         write_checkpoint(tmp_path / "model")
@@ -135,6 +136,7 @@ def test_optimum_habanas_one_card_command_runs_on_a_local_model_corpus_and_confi
     assert GaudiConfig.from_pretrained(tmp_path / "out") == config
 
 
+@pytest.mark.slow
 def test_autocast_lists_reach_the_bridge_or_the_error_says_how():
     script = """
 import sys

@@ -105,7 +105,7 @@ def run_with_a_bad_second_step_on_rank_1(words):
     "kind",
     [
         "ddp",
-        pytest.param("fsdp", marks=needs_fsdp2),
+        pytest.param("fsdp", marks=[needs_fsdp2, pytest.mark.slow]),
         *(pytest.param(stage, marks=[needs_deepspeed, pytest.mark.slow]) for stage in (2, 3)),
     ],
 )
@@ -142,7 +142,8 @@ def assert_trains_as_ddp_does(checkpoint, corpus, tmp_path, sharding, function=r
 
 
 @needs_fsdp2
-@pytest.mark.parametrize("ram_efficient", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("ram_efficient", [False, True])
 def test_fsdp2_loads_trains_with_layerdrop_and_saves_for_stock(checkpoint, corpus, tmp_path, ram_efficient):
     flags = fsdp_flags(cpu_ram_efficient_loading=ram_efficient)
     assert_trains_as_ddp_does(checkpoint, corpus, tmp_path, flags, run_and_keep_the_loaded_weights)

@@ -182,6 +182,7 @@ def test_the_command_and_the_class_search_alike_in_any_batch(run, checkpoint, co
     assert "another lm" in run(*flags, "--lm", arpa, "--output", tmp_path / "out", status=2)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_saved_with_a_language_model(run, checkpoint, corpus, arpa, tmp_path, caplog):
     """In the layout of `Wav2Vec2ProcessorWithLM`, which cannot be imported without pyctcdecode."""
     model = shutil.copytree(checkpoint, tmp_path / "model")
