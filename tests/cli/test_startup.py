@@ -2,6 +2,8 @@ import gc
 import subprocess
 import sys
 
+import pytest
+
 from optimum_gaudi.cli import main
 
 from ..helpers import ROOT
