@@ -75,6 +75,11 @@ def switch_on_bf16(args: Any) -> None:
         args.mixed_precision = "bf16"
 
 
+def pickles_weights(args: Any) -> bool:
+    """Whether the model is written with `torch.save`, as only transformers 4 can be told to."""
+    return not getattr(args, "save_safetensors", True)
+
+
 @contextmanager
 def accelerate_settings(**flags: Any) -> Iterator[None]:
     """transformers 4 hands bf16 and compilation to accelerate in variables, and leaves them set for every later run."""

@@ -33,6 +33,9 @@ class Backend:
     def has_native_bf16(self) -> bool:
         return False
 
+    def forbid_tf32(self) -> None:
+        """From now on, compute fp32 in full where the device would round it by default."""
+
     def check_int8(self) -> None:
         raise UsageError(f"int8 runs on a CPU, not on {self.name}. Add --device cpu, or choose another --dtype.")
 

@@ -18,6 +18,8 @@ AttentionKernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tenso
 class Kernels:
     has_fused_attention = False
     """Whether `attention` is a kernel that "sdpa" asks to avoid, and not just the best way to that result."""
+    has_one_channel_gradient = True
+    """Whether the weight gradient of a strided convolution with one input channel can be trusted."""
     fused_adamw: Any = None
     """The device's own AdamW class, if it has one."""
     fused_clip_norm: Any = None
@@ -40,10 +42,6 @@ class Kernels:
     def prefers_transposed_keys(self, dtype: torch.dtype) -> bool:
         """Whether keys that a few queries meet again and again are best stored as `[B, H, D, T]`."""
         return False
-
-    def write_columns(self, cache: Tensor, columns: Tensor, fresh: Tensor) -> Tensor:
-        """`cache` `[B, H, T, D]`, after `fresh` `[B, H, Q, D]` has gone to each row's `columns` `[B, Q]`."""
-        return cache.scatter_(2, columns[:, None, :, None].expand_as(fresh), fresh)
 
     def conv1d(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
         """Unpadded convolution of `[B, C, T]` that keeps a channels-last layout, which `F.conv1d` would copy."""

@@ -22,8 +22,13 @@ def is_plain(layer: Any) -> bool:
             return False
     elif type(layer).forward is not nn.Linear.forward:
         return False
-    ordinary = all(type(each) is nn.Parameter for each in layer.parameters())
+    ordinary = all(map(_is_ordinary, layer.parameters()))
     return ordinary and not is_hooked(layer) and "forward" not in vars(layer)
+
+
+def _is_ordinary(parameter: nn.Parameter) -> bool:
+    """In Gaudi's lazy mode, `Module.to` gives parameters a class of the bridge's, which changes no value."""
+    return type(parameter) is nn.Parameter or type(parameter).__name__ == "HabanaParameterWrapper"
 
 
 def is_gelu(activation: Any) -> bool:

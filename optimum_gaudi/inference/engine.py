@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass, field
 from functools import cache, partial
 from typing import Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..data.audio.decoders import AudioError
@@ -59,6 +60,8 @@ class Engine(Generic[Result]):
         self.runner, self.frontend, self.batch_size = runner, frontend, batch_size
         self.is_static, self.sampling_rate = runner.plan.is_static, frontend.sampling_rate
         self.usage, self._filler_batch = Usage(), SpeechDataset([], frontend).filler_batch
+        if runner.model.dtype == torch.float32:
+            runner.backend.forbid_tf32()
         logger.info(runner.describe(with_loss=False))
 
     def run(self, clips: Sequence[Clip]) -> Iterator[Result | AudioError]:

@@ -16,6 +16,7 @@ from .conformer import attention, block
 from .conformer.filter_banks import FilterBankFrontend, FilterBankHead, real_part
 from .ctc import CTCHead
 from .masking import sample_mask
+from .one_channel import guard_one_channel_convolutions
 from .port import Ported, alias, build_port, passing_on
 from .wav2vec2.backbone import AudioModel
 
@@ -65,6 +66,9 @@ def _unchanged(_: Any, hidden: Tensor) -> Tensor:
 
 
 class _Subsampling(Ported):
+    def adopt_children(self) -> None:
+        guard_one_channel_convolutions(self)  # type: ignore[arg-type]
+
     def forward(self, input_features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """`[B, T, C]`, and the real frames per row. Each strided convolution finds zeros past a clip's end."""
         hidden = input_features[:, None].to(self.linear.weight.dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .lengths import conv_output_lengths, zero_padding
 from .precision import at_least_float32, full_precision
+from .windows import windows_of
 
 
 def normalized_conv_factors(
@@ -24,8 +25,7 @@ def normalized_conv_factors(
     frames = (samples.shape[1] - width) // stride + 1
     with full_precision(samples.device):
         samples = at_least_float32(samples)
-        # Strided slices, because `Tensor.unfold` has no documented kernel in Gaudi's lazy mode.
-        windows = torch.stack([samples[:, tap::stride][:, :frames] for tap in range(width)], dim=-1)
+        windows = windows_of(samples, [width], [stride])
         counts = None if lengths is None else conv_output_lengths(lengths, [width], [stride])
         divisor = frames if counts is None else counts.clamp(min=1)[:, None, None].to(windows.dtype)
 

@@ -1,7 +1,6 @@
 """What is wrong with a corpus, and how the command that trains on it would batch it."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -13,6 +12,7 @@ import numpy as np
 
 from ..checkpoints import Checkpoint
 from ..data.batching.buckets import BucketPlan
+from ..data.batching.threads import available_cores
 from ..data.corpora import screening
 from ..data.corpora.corpus import NoCorpusError
 from ..data.corpora.screening import Finding, without
@@ -35,7 +35,7 @@ def check(flags: Any) -> dict[str, Any]:
         raise UsageError(f"--batch_seconds is {flags.batch_seconds}. Give a positive number of seconds.")
     checkpoint = None if flags.model is None else Checkpoint(flags.model)
     command, recipe, clips = _recipe_that_fits(flags, checkpoint)
-    corpus, frontend, threads = recipe.corpus, recipe.frontend, min(os.cpu_count() or 1, 16)
+    corpus, frontend, threads = recipe.corpus, recipe.frontend, min(available_cores(), 16)
 
     findings = screening.unreadable(clips, threads)
     screening.refuse_if_mostly_unreadable(clips, findings, share=1)

@@ -94,6 +94,10 @@ class GaudiTrainingArguments(LegacyArguments):
             )
         if self.bf16 is None:
             self.bf16 = backend.has_native_bf16() and not self.fp16
+        if backend.device.type == "cuda" and self.tf32 is None and not (self.bf16 or self.fp16):
+            self.tf32: bool | None = False  # Or transformers switches it on for --torch_compile.
+        if self.tf32 is False:
+            backend.forbid_tf32()
         self.optim_is_default = self.optim is None
         if self.optim is None:
             # The card lists no kernel for torch's fused AdamW, which is transformers' default.

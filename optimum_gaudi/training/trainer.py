@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,14 @@ from transformers import Trainer, TrainerCallback
 
 from ..backends import select_backend
 from ..backends.memory import explained_if_out_of_memory
-from ..compat import accelerate_settings, wrap_checkpoint_saving, wrap_optimizer_loading
+from ..compat import accelerate_settings, pickles_weights, wrap_checkpoint_saving, wrap_optimizer_loading
 from ..errors import UsageError
 from .arguments import GaudiTrainingArguments
 from .batches.caller import CallerBatches
 from .batches.planned import PlannedBatches, check_reporting
 from .batches.task import Task
 from .checkpoints.best import BestCheckpointCallback
+from .checkpoints.host_copies import state_on_the_host
 from .checkpoints.resuming import Checkpoints
 from .checkpoints.settings import fixed_optimizer_flags, keeping_settings
 from .checkpoints.termination import TerminationCallback
@@ -208,7 +209,9 @@ class GaudiTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         if self.args.should_save:
             self.gaudi_config.save_pretrained(output_dir or self.args.output_dir)
-        super().save_model(output_dir, *args, **kwargs)
+        is_pickled = self.args.use_habana and not self.args.is_sharded and pickles_weights(self.args)
+        with state_on_the_host(self.model) if is_pickled else nullcontext():
+            super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save:
             self._batches.task.save_extras(Path(output_dir or self.args.output_dir))
 

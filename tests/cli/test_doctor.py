@@ -13,7 +13,7 @@ def test_the_report_on_a_cpu(capsys):
         torch.__version__.split("+")[0],
         "CPU",
     )
-    assert [check["status"] for check in report["checks"]] == ["ok"] * 3 + ["skipped"] * 2 + ["ok"] * 4 + [
+    assert [check["status"] for check in report["checks"]] == ["ok"] * 3 + ["skipped"] * 2 + ["ok"] * 6 + [
         "skipped"
     ] * 2
 

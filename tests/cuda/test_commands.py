@@ -98,6 +98,27 @@ def test_what_a_graph_cannot_hold_is_refused(checkpoint, corpus, tmp_path, flag,
     assert "--cuda_graphs cannot be used" in capsys.readouterr().err
 
 
+def error_of_a_convolution():
+    """Against float64: about 1e-7 in fp32, and 3e-4 in TF32."""
+    signal, weight = torch.randn(8, 256, 2000, device="cuda"), torch.randn(256, 256, 3, device="cuda")
+    exact = torch.conv1d(signal.double(), weight.double())
+    return ((torch.conv1d(signal, weight) - exact).norm() / exact.norm()).item()
+
+
+@pytest.mark.parametrize("use", ["inference", "training", "compiled training"])
+def test_float32_is_not_tf32(checkpoint, tmp_path, monkeypatch, use):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no TF32")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # torch's default.
+    assert error_of_a_convolution() > 1e-4
+    if use == "inference":
+        Transcriber.from_pretrained(checkpoint, dtype="float32")
+    else:
+        GaudiTrainingArguments(str(tmp_path), bf16=False, torch_compile=use != "training")
+    matrix = torch.randn(1024, 1024, device="cuda")
+    assert error_of_a_convolution() < 1e-5 and torch.dist(matrix @ matrix, matrix.double() @ matrix.double()) < 0.1
+
+
 def test_doctor_passes_with_torchs_default_precision(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     assert main(["doctor", "--device", "cuda"]) == 0

@@ -1,3 +1,4 @@
+import os
 import threading
 
 import numpy as np
@@ -7,6 +8,7 @@ from transformers import Wav2Vec2FeatureExtractor
 
 from optimum_gaudi.data.audio.waveforms import ArrayClip
 from optimum_gaudi.data.batching.loading import BucketLoader, BucketSampler, SpeechDataset
+from optimum_gaudi.data.batching.threads import side_by_side
 from optimum_gaudi.models.frontend import Frontend
 
 from ..helpers import assert_close
@@ -30,3 +32,13 @@ def test_batches_are_the_same_whichever_threads_decode_them(threads, ahead):
     torch.set_num_threads(threads)
     assert_close(list(BucketLoader(dataset, sampler, ahead)), expected, 0)
     assert threading.current_thread() not in seen
+
+
+@pytest.mark.parametrize(("cores", "ranks", "expected"), [(160, 8, 4), (16, 8, 2), (4, 8, 1)])
+def test_under_torchrun_each_process_decodes_on_its_share_of_the_cores(monkeypatch, cores, ranks, expected):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
+    assert torch.get_num_threads() == 1  # As torchrun leaves it.
+    together = threading.Barrier(expected, timeout=10)
+    seen = side_by_side(lambda _: (together.wait(), threading.current_thread())[1], range(8))
+    assert len(set(seen)) == expected

@@ -49,11 +49,6 @@ class CpuKernels(Kernels):
     def prefers_transposed_keys(self, dtype: torch.dtype) -> bool:
         return onednn.has(dtype)
 
-    def write_columns(self, cache: Tensor, columns: Tensor, fresh: Tensor) -> Tensor:
-        """In 16 bits, `scatter_` would copy the whole cache to fp32 and back."""
-        cache.transpose(1, 2).index_put_((torch.arange(len(cache))[:, None], columns), fresh.transpose(1, 2))
-        return cache
-
     def conv1d(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
         learns = any(each is not None and each.requires_grad for each in (hidden, weight, bias))
         if (learns and torch.is_grad_enabled()) or (dtype := _dtype_for(hidden, weight)) is None:

@@ -62,6 +62,10 @@ class CudaBackend(Backend):
     def has_native_bf16(self) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
 
+    def forbid_tf32(self) -> None:
+        """For the process: torch has no narrower switch. Its matmuls are in full precision unless a user says so."""
+        torch.backends.cudnn.allow_tf32 = False
+
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 

@@ -33,18 +33,21 @@ class HpuFp8Kernels(Fp8Kernels):
         return multiply
 
     def attention(self, scales: Sequence[float]) -> AttentionKernel:
-        both = _Scales([*scales, *(1 / scale for scale in scales)], self._lazy)
+        inverses = _Scales([1 / scale for scale in scales[:3]], self._lazy)
+        # Tensors in every mode. The overload for floats also needs an output scale, and cannot be compiled.
+        of_query, of_key, of_value, of_weights, inverse_of_weights = (
+            torch.tensor([each], dtype=torch.float32).to("hpu") for each in (*scales, 1 / scales[3])
+        )
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-            of_query, of_key, of_value, of_weights, *inverses = both.for_this_call()
             output, _, _ = self._fused_sdpa(
-                *(_cast(*pair) for pair in zip((query, key, value), inverses, strict=False)),
+                *(_cast(*pair) for pair in zip((query, key, value), inverses.for_this_call(), strict=True)),
                 attn_mask=None if mask is None else fused_mask(mask, len(query), torch.bfloat16),
                 scale=scale,
                 d_scale_q=of_query,
                 d_scale_k=of_key,
                 d_scale_v=of_value,
-                q_scale_s=inverses[3],
+                q_scale_s=inverse_of_weights,
                 d_scale_s=of_weights,
                 recompute=True,  # Without it the bridge is wrong wherever attention is not causal.
             )

@@ -22,6 +22,7 @@ def fused_mask(mask: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
 
 class HpuKernels(Kernels):
     has_fused_attention = True
+    has_one_channel_gradient = False
 
     def __init__(self, first_generation: bool) -> None:
         self._why_no_kernel = "first-generation Gaudi" if first_generation else "the bridge lacks the fused kernel"

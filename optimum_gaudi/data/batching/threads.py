@@ -1,5 +1,6 @@
 """Decoding beside the model's work. The decoders and the resampler release the GIL."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -22,8 +23,22 @@ def prefetched(items: Iterator[Item]) -> Iterator[Item]:
 
 
 def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """With no more threads than torch may use, which in a loader's worker is one."""
-    if (threads := min(len(items), torch.get_num_threads(), _MOST_THREADS)) <= 1:
+    if (threads := min(len(items), _decoding_threads())) <= 1:
         return [work(item) for item in items]
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, items))
+
+
+def _decoding_threads() -> int:
+    """As many as torch may use, which in a loader's worker is one.
+
+    torchrun sets that to one as well, so its processes take their share of the machine's cores instead.
+    """
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    if ranks.isdecimal() and torch.utils.data.get_worker_info() is None:
+        return min(available_cores() // max(int(ranks), 1), _MOST_THREADS)
+    return min(torch.get_num_threads(), _MOST_THREADS)
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

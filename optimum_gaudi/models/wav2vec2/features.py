@@ -11,14 +11,17 @@ from ...compat import is_trainable
 from ...errors import UsageError
 from ...ops.lengths import lengths_to_mask, receptive_field
 from ...ops.norm import normalized_conv_factors
+from ..one_channel import OneChannelGuard
 from ..port import Ported
 
 
-class Conv1d(nn.Conv1d):
-    """An unpadded convolution in the layout that the device prefers."""
-
+class _Unpadded(nn.Conv1d):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return backend_of(input).kernels.conv1d(input, weight, bias, self.stride[0])
+
+
+class Conv1d(OneChannelGuard, _Unpadded):
+    """An unpadded convolution in the layout that the device prefers."""
 
 
 class GroupNormConvLayer(Ported):

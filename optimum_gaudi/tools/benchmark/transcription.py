@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCTC
 
+from ...backends import select_backend
 from ...backends.cpu.int8 import largest_weight_code
 from ...inference.transcriber import Transcriber
 from .peer import Peer
@@ -35,6 +36,7 @@ class _Stock(Peer):
         super().__init__(workload)
         options = workload.options
         self._model = AutoModelForCTC.from_pretrained(options.model).to(options.device, getattr(torch, dtype))
+        select_backend(options.device).forbid_tf32()  # As for ours.
 
     def warm_up(self) -> str:
         seconds, sizes = {}, _STOCK_BATCHES_ON_A_GPU if self._model.device.type == "cuda" else _STOCK_BATCHES

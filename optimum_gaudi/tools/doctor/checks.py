@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import Wav2Vec2Config, Wav2Vec2ForCTC, WhisperConfig, WhisperForConditionalGeneration
 
@@ -19,7 +20,9 @@ from ...backends.fp8 import Fp8Kernels
 from ...errors import UsageError, first_line
 from ...execution.plan import ExecutionPlan
 from ...execution.runner import Runner
+from ...models.one_channel import guard_one_channel_convolutions
 from ...ops import ctc_loss
+from ...training.checkpoints.host_copies import state_on_the_host
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class _NotApplicable(Exception):
 
 def run_checks(backend: Backend) -> Iterator[Result]:
     """One result per check, as each ends. A failure carries the way around it, and stops no other check."""
+    backend.forbid_tf32()
     for name, check, remedy in _CHECKS:
         torch.manual_seed(0)
         try:
@@ -115,6 +119,33 @@ def _clip_norm(backend: Backend) -> str:
         weight.grad = gradient
     norm = fused(weights, 1.0).clip_norm(weights)
     return _agree([norm, *clipped], [gradients.norm(), *(gradients / gradients.norm())], 1e-3)
+
+
+def _first_convolutions(backend: Backend) -> str:
+    """Those of a layer-norm wav2vec2 and of Parakeet, as training runs them."""
+    actual, expected = [], []
+    for stock, size in ((nn.Conv1d(1, 64, 10, 5), [16_000]), (nn.Conv2d(1, 64, 3, 2, 1), [100, 80])):
+        guard_one_channel_convolutions(ours := copy.deepcopy(stock).to(backend.device))
+        signal, plan = torch.randn(2, 1, *size), ExecutionPlan.best_for(backend)
+        for layer, run, gradients in (
+            (ours, backend.compiled(ours) if plan.compiled else ours, actual),
+            (stock, stock, expected),
+        ):
+            gradients += torch.autograd.grad(run(signal.to(layer.weight.device)).square().sum(), layer.weight)
+    return _agree(actual, expected, 2e-3)
+
+
+def _optimizer_state_is_saved(backend: Backend) -> str:
+    layer, file = nn.Conv2d(4, 8, 3).to(backend.device), io.BytesIO()
+    optimizer = (backend.kernels.fused_adamw or torch.optim.AdamW)(layer.parameters(), lr=1e-2)
+    layer(torch.randn(2, 4, 16, 16).to(backend.device)).square().sum().backward()
+    optimizer.step()
+    backend.mark_step()
+    with state_on_the_host(optimizer):
+        torch.save(optimizer.state_dict(), file)
+    saved = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)["state"][0]
+    moments = ("exp_avg", "exp_avg_sq")
+    return _agree([saved[name] for name in moments], [optimizer.state[layer.weight][name].cpu() for name in moments], 0)
 
 
 def _small_model(**options: float) -> Any:
@@ -246,7 +277,8 @@ def _fp8_attention(backend: Backend) -> str:
     kernels, emulation = _fp8_kernels(backend)
     if not kernels.has_attention:
         raise _NotApplicable("this bridge has none")
-    mask, scales = (torch.arange(100) < torch.tensor([[100], [37]]))[:, None, None], [2.0**-4, 1.0, 2.0**-4, 2.0**-4]
+    mask = (torch.arange(100) < torch.tensor([[100], [37]]))[:, None, None]
+    scales = [2.0**-4, 1.0, 2.0**-4, kernels.generation.scale(1, 1, aligned=True)]  # The last as inference has it.
     inputs: Any = *torch.randn(3, 2, 4, 100, 64).bfloat16(), mask, 1 / 8
     actual = _as_planned(backend, kernels.attention(scales), *inputs)
     # The card's softmax is approximate, and so may round a probability the other way.
@@ -261,6 +293,8 @@ _CHECKS: list[tuple[str, Callable[[Backend], str], str]] = [
     ("CTC loss", _ctc, "--use_fused_ctc False"),
     ("FusedAdamW", _adamw, "--use_fused_adam False"),
     ("FusedClipNorm", _clip_norm, "--use_fused_clip_norm False"),
+    ("weight gradient of the first convolution", _first_convolutions, "--freeze_feature_encoder True"),
+    ("saving the optimizer", _optimizer_state_is_saved, "--hpu_mode lazy, or --save_only_model"),
     ("padded steps equal stock on each clip", _replayed_step_is_exact, _NO_GRAPHS),
     ("repeated steps are random and static", _replayed_step_is_fresh, _NO_GRAPHS),
     ("replayed inference follows its inputs", _replays_follow_their_inputs, _NO_REPLAY),

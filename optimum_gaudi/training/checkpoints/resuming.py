@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from ...compat import RESUMED_EPOCH_DROPS_ITS_SHORT_STEP
 from ...errors import UsageError
 from ...log import logger
 from ...temporary import temporarily
+from ..update.optimizer import innermost
 from . import store
+from .host_copies import state_on_the_host
 
 
 class Checkpoints(TrainerCallback):
@@ -74,7 +76,7 @@ class Checkpoints(TrainerCallback):
                     store.begin(checkpoint)
                 wait()
                 # transformers would delete older checkpoints before this one is known to be whole.
-                with temporarily(args, "save_total_limit", None):
+                with temporarily(args, "save_total_limit", None), self._optimizer_on_the_host():
                     yield
                 wait()
                 if args.should_save:
@@ -86,6 +88,10 @@ class Checkpoints(TrainerCallback):
         if args.should_save and (args.save_total_limit or 0) > 0:
             store.rotate(run, args.save_total_limit, [checkpoint, Path(state.best_model_checkpoint or run)])
         wait()
+
+    def _optimizer_on_the_host(self) -> AbstractContextManager[Any]:
+        args, optimizer = self._trainer.args, innermost(self._trainer.optimizer)
+        return state_on_the_host(optimizer) if args.use_habana and not args.is_sharded else nullcontext()
 
     def with_placeholders(self, batches: list[Any]) -> list[Any]:
         if self._end_of_resumed_epoch and batches:

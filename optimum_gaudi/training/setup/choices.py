@@ -11,6 +11,7 @@ from ...errors import UsageError
 from ...execution.plan import ExecutionPlan
 from ...models.attention import register_attention
 from ...models.batch_norm import freeze_statistics
+from ...models.one_channel import guard_one_channel_convolutions
 from ...models.port import head_is_tied, ported_modules, static_head
 from ..arguments import GaudiTrainingArguments
 from ..config import GaudiConfig
@@ -31,6 +32,7 @@ def configure_kernels(model: Any, args: GaudiTrainingArguments) -> None:
         raise UsageError("--head_only_steps has no head to train: this model's is tied to its embeddings. Drop it.")
     if args.use_habana:
         drop_hub_kernels(model)
+        guard_one_channel_convolutions(model)  # LoRA's own, and those of a model without a port.
     if args.attn_implementation is not None:
         register_attention()
         model.set_attn_implementation(args.attn_implementation)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from habana_frameworks.torch.hpex.kernels import fp8_fused_sdpa
 from simulated_gaudi.card import DocumentedError, UnverifiedError, watch
 from simulated_gaudi.settings import GENERATION, is_lazy
 
@@ -15,6 +16,7 @@ from ...helpers import random_batch, tones
 from ...whisper import whisper_batch, write_whisper
 
 GRAPH, TARGET = "capture" if is_lazy() else "dynamo_graph", GENERATION.lower()
+ATTENTION = "fp8_sdpa_recomp_fwd"
 has_fp8 = pytest.mark.skipif(GENERATION == "GAUDI", reason="needs FP8")
 
 
@@ -42,10 +44,10 @@ def test_fp8_captures_nothing_after_warm_up_and_reads_no_weights(folder):
         assert first[GRAPH] > 0 == first["fallback"]
     later = seen["float8"]  # Whisper also reads each of the 4 clips' language.
     assert [later[name] for name in (GRAPH, "recipe", "uncaptured", "fallback")] == [0] * 4
-    assert later["aligned product"] == later["fp8_gemm_v2"] > later["fp8_sdpa"] > 0
+    assert later["aligned product"] == later["fp8_gemm_v2"] > later[ATTENTION] > 0
     assert (
         later["host_read"] <= 12 + 4 * bool(one_try(folder))
-        and later["cast_to_fp8_v2"] == later["fp8_gemm_v2"] + 3 * later["fp8_sdpa"]
+        and later["cast_to_fp8_v2"] == later["fp8_gemm_v2"] + 3 * later[ATTENTION]
     )
 
 
@@ -65,7 +67,24 @@ def test_fp8_in_fp32_gives_the_emulations_very_logits_and_text(folder, monkeypat
         for graphs in (True, False):
             actual = results("hpu", dtype="float8", graphs=graphs)
             assert distance(actual[0], logits) < 1e-5 and actual[1] == texts
-    assert seen["fp8_gemm_v2"] > 0 == seen["fp8_sdpa"]
+    assert seen["fp8_gemm_v2"] > 0 == seen[ATTENTION]
+
+
+@has_fp8
+@pytest.mark.skipif(not is_lazy(), reason="only lazy mode changes the class of parameters")
+@pytest.mark.parametrize(("device", "dtype"), [("hpu", "float8"), ("cpu", "int8")])
+def test_fp8_and_int8_take_a_model_that_was_moved_twice(folder, device, dtype):
+    once, twice = (Transcriber.from_pretrained(folder, device=device, dtype="float32") for _ in range(2))
+    twice.model.to(device).to(torch.float32)
+    assert {type(each).__name__ for each in twice.model.parameters()} == {"HabanaParameterWrapper"}
+    for parameter in once.model.parameters():
+        parameter.__class__ = torch.nn.Parameter
+    inputs = whisper_batch([20, 9]) if once.model.config.is_encoder_decoder else random_batch([8000, 8000])
+    expected, actual = (
+        logits_of(Transcriber(each.model, each.feature_extractor, each.tokenizer, dtype=dtype), inputs)
+        for each in (once, twice)
+    )
+    assert actual.equal(expected) and distance(actual, logits_of(once, inputs)) > 1e-3
 
 
 def test_fp8_is_measured_in_a_few_shapes(checkpoint, tmp_path, monkeypatch):
@@ -100,6 +119,10 @@ def test_fp8_rules_of_the_simulated_card():
     if TARGET == "gaudi2":
         with pytest.raises(UnverifiedError, match="above 240"):
             ops.cast_from_fp8(torch.tensor([256.0]).to(torch.float8_e4m3fn).to("hpu"), one, torch.float32)
+    rows, names = narrow.view(1, 1, 1, 3), ("d_scale_q", "d_scale_k", "d_scale_v", "q_scale_s", "d_scale_s")
+    for scale, error, message in ((1.0, RuntimeError, "schema"), (one, UnverifiedError, "of shape")):
+        with pytest.raises(error, match=message):
+            fp8_fused_sdpa(rows, rows, rows, recompute=True, **dict.fromkeys(names, scale))
     if not is_lazy():
         with pytest.raises(DocumentedError, match="aligned float scales"):
             ops.fp8_gemm_v2(narrow, False, narrow, True, None, torch.float32, 1.0, 16.0)

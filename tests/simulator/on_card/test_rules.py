@@ -413,3 +413,32 @@ class TestGraphs:
         parent.forward = lambda *args: None
         with pytest.raises(DocumentedError, match="positional-only"):
             hpu.ModuleCacher()(parent)
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(1, 2), (1, 1), (2, 2)])
+def test_a_strided_convolution_of_one_channel_has_a_wrong_weight_gradient(channels, stride):
+    inputs, weight, found = torch.randn(2, channels, 20), torch.randn(3, channels, 4), []
+    for device in ("cpu", "hpu"):
+        leaf = weight.clone().to(device).requires_grad_()
+        F.conv1d(inputs.to(device), leaf, stride=stride).sum().backward()
+        found.append(leaf.grad.cpu())
+    assert torch.allclose(*found, atol=1e-4) == ((channels, stride) != (1, 2))
+
+
+@eager
+def test_a_convolutions_tensors_are_not_saved_from_the_card(tmp_path):
+    with pytest.raises(UnverifiedError, match="permuted"):
+        torch.save({"state": [ones(2, 1, 3, 3)]}, tmp_path / "state.pt")
+
+
+@eager
+def test_a_compiled_write_to_an_input_copies_all_of_it_but_for_index_copy():
+    writes = {
+        0: lambda cache, rows, fresh: cache.index_copy_(0, rows, fresh).sum(),
+        12: lambda cache, rows, fresh: cache.view(-1, 3)[:3].index_copy_(0, rows, fresh).sum(),
+        15: lambda cache, rows, fresh: cache.scatter_(0, rows[:, None].expand(1, 3), fresh).sum(),
+    }
+    for (copied, write), length in zip(writes.items(), (4, 4, 5), strict=True):
+        with watch() as seen:
+            torch.compile(write, backend="hpu_backend")(ones(length, 3), ints([1]), ones(1, 3))
+        assert seen["elements copied back"] == copied

@@ -6,6 +6,7 @@ from simulated_gaudi.card import watch
 from simulated_gaudi.settings import is_lazy
 
 from optimum_gaudi import Transcriber
+from optimum_gaudi.execution.decoding import Counts
 
 from ...hardware.helpers import UNGRAPHED
 from ...helpers import finetune, write_corpus
@@ -34,6 +35,20 @@ def test_long_and_short_clips_with_every_option_capture_nothing_and_give_the_cpu
     # More than one try of each window could take, and as many as the CPU's draws led to.
     steps = usage.decoder.busy_slot_steps
     assert later["host_draw"] == 0 and 20 * usage.samples / 16_000 < steps == host._engine.usage.decoder.busy_slot_steps
+
+
+@pytest.mark.skipif(is_lazy(), reason="only the compiler turns a write into a copy")
+def test_a_compiled_decoder_does_not_copy_its_cache(tmp_path):
+    model = write_whisper(tmp_path, max_target_positions=24, init_std=0.3)
+    transcriber = Transcriber.from_pretrained(model, batch_size=3, prompt="ab", temperature=0)
+    transcriber(np.zeros(100))
+    batch, config = transcriber._engine.batch(Counts()), transcriber.model.config
+    with watch() as seen:
+        batch.run("encode", 0, transcriber._engine.listener.features(np.zeros(0, np.float32)).bfloat16())
+        batch.run("prefill", 0, batch.padded([1], 12))
+        batch.run("step", None)
+    # The search's own state is small, and is copied: less than the keys of one layer.
+    assert 0 < seen["elements copied back"] < 3 * config.max_target_positions * config.d_model
 
 
 def test_finetuning_steps_never_touch_the_host(tmp_path, steps, caplog):

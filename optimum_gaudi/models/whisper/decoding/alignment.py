@@ -26,7 +26,7 @@ def affinity(scores: Tensor, is_token: Tensor, is_frame: Tensor) -> Tensor:
 
 
 def _running_median(values: Tensor) -> Tensor:
-    """Along the last axis, by passes that each carry the largest to the end. The card has no kernel for a median."""
+    """Along the last axis, by passes that each carry the largest to the end."""
     half, frames = _MEDIAN_FRAMES // 2, values.shape[-1]
     padded = torch.cat([values[..., :1]] * half + [values] + [values[..., -1:]] * half, -1)
     rest = [padded[..., shift : shift + frames] for shift in range(_MEDIAN_FRAMES)]

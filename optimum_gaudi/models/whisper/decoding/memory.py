@@ -4,11 +4,11 @@ transformers' StaticCache has one position for all rows, is built and advanced d
 decides in Python whether the encoder's keys are there.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ....backends import backend_of
@@ -16,19 +16,36 @@ from ..cache import FixedMemory, Pair
 
 
 class Buffers:
-    """A slot's beams share the encoder's keys and one cache, where position `p` of beam `k` is column `p * K + k`."""
+    """A slot's beams share the encoder's keys and one cache, where position `p` of beam `k` is column `p * K + k`.
+
+    That cache is stored flat, with a row for each slot, head and column, and is written by `index_copy_` alone. Gaudi's
+    compiler turns any other write, and any write through a view, into a copy of the whole cache.
+    """
 
     def __init__(self, config: Any, slots: int, beams: int, new: Callable[..., Tensor]) -> None:
         heads, self.beams, sample = config.decoder_attention_heads, beams, new(1)
-        self.kernels, size = backend_of(sample).kernels, config.d_model // heads
-        self._is_transposed = self.kernels.prefers_transposed_keys(sample.dtype)
+        size, frames = config.d_model // heads, config.max_source_positions
+        self._is_transposed = backend_of(sample).kernels.prefers_transposed_keys(sample.dtype)
+        self._shape = slots, heads, config.max_target_positions * beams, size
+        keys, layers = (size, frames) if self._is_transposed else (frames, size), range(config.decoder_layers)
+        rows = math.prod(self._shape[:3])
+        self._own = [(new(rows, size), new(rows, size)) for _ in layers]
+        self._cross = [(new(slots, heads, *keys), new(slots, heads, frames, size)) for _ in layers]
 
-        def pairs(length: int, is_transposed: bool) -> list[Pair]:
-            keys = (size, length) if is_transposed else (length, size)
-            return [(new(slots, heads, *keys), new(slots, heads, length, size)) for _ in range(config.decoder_layers)]
+    def rows(self, slots: Tensor, columns: Tensor | None = None) -> Tensor:
+        """The cache's rows for every head of `slots` `[S]`, in each one's `columns` `[S, Q]` or in all."""
+        _, heads, length, _ = self._shape
+        every_head, every_column = (torch.arange(n, dtype=torch.int32, device=slots.device) for n in (heads, length))
+        firsts = (slots.int()[:, None] * heads + every_head) * length
+        return (firsts[..., None] + (every_column if columns is None else columns.int()[:, None])).flatten().long()
 
-        self.own = pairs(config.max_target_positions * beams, False)
-        self._cross = pairs(config.max_source_positions, self._is_transposed)
+    def write(self, layer: int, rows: Tensor, pair: Pair) -> Pair:
+        """Put keys and values `[S, H, Q, D]` into `rows`, and return those of all slots and columns."""
+        keys, values = (
+            own.index_copy_(0, rows, fresh.to(own.dtype).flatten(0, 2)).view(self._shape)
+            for own, fresh in zip(self._own[layer], pair, strict=True)
+        )
+        return keys, values
 
     def cross(self, layer: int, select: Callable[[Tensor], Tensor]) -> Pair:
         """The encoder's keys and values in the slots that `select` takes."""
@@ -37,31 +54,32 @@ class Buffers:
 
     def hear(self, layer: int, slot: Tensor, pair: Pair) -> None:
         pair = pair[0].mT if self._is_transposed else pair[0], pair[1]
-        for stored, own, fresh in zip(self._cross[layer], self.own[layer], pair, strict=True):
+        for stored, fresh in zip(self._cross[layer], pair, strict=True):
             stored.index_copy_(0, slot, fresh.to(stored.dtype))
-            own.index_copy_(0, slot, own.new_zeros(1, *own.shape[1:]))  # A mask hides old values, but not an old NaN.
+        empty = stored.new_zeros(1, *self._shape[1:])  # A mask hides old values, but not an old NaN.
+        self.write(layer, self.rows(slot), (empty, empty))
 
     def remember(self, layer: int, slot: Tensor, pair: Pair) -> None:
         """The first positions of the first beam."""
-        for own, fresh in zip(self.own[layer], pair, strict=True):
-            spread = F.pad(fresh[:, :, :, None].to(own.dtype), (0, 0, 0, self.beams - 1)).flatten(2, 3)
-            own.index_copy_(0, slot, F.pad(spread, (0, 0, 0, own.shape[2] - spread.shape[2])))
+        columns = torch.arange(pair[0].shape[2], dtype=torch.int32, device=slot.device) * self.beams
+        self.write(layer, self.rows(slot, columns[None]), pair)
 
     def tensors(self) -> list[Tensor]:
-        return [tensor for pair in self.own + self._cross for tensor in pair]
+        """Each with the slots on its first axis."""
+        own = [tensor.view(self._shape) for pair in self._own for tensor in pair]
+        return own + [tensor for pair in self._cross for tensor in pair]
 
 
 class StepMemory(FixedMemory):
     """For one token in each beam of the leading slots. Beams are the queries, and go to the `columns` `[S, K]`."""
 
     def __init__(self, buffers: Buffers, columns: Tensor, width: int) -> None:
-        self._buffers, self._columns, self.positions, self.width = buffers, columns, columns[0], width
+        self._buffers, self._slots, self.positions, self.width = buffers, len(columns), columns[0], width
+        self._rows = buffers.rows(torch.arange(len(columns), dtype=torch.int32, device=columns.device), columns)
 
     def extend(self, layer: int, pair: Pair) -> Pair:
-        write = self._buffers.kernels.write_columns
         keys, values = (
-            write(self._leading(stored), self._columns, fresh.to(stored.dtype))[:, :, : self.width]
-            for stored, fresh in zip(self._buffers.own[layer], pair, strict=True)
+            self._leading(each)[:, :, : self.width] for each in self._buffers.write(layer, self._rows, pair)
         )
         return keys, values
 
@@ -69,7 +87,7 @@ class StepMemory(FixedMemory):
         return self._buffers.cross(layer, self._leading)
 
     def _leading(self, stored: Tensor) -> Tensor:
-        return stored if len(self._columns) == len(stored) else stored[: len(self._columns)]
+        return stored if self._slots == len(stored) else stored[: self._slots]
 
 
 class PassMemory(FixedMemory):

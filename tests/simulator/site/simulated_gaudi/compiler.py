@@ -24,7 +24,7 @@ def hpu_backend(graph, example_inputs, options=None):
     if unknown := set(options or ()) - _OPTIONS:
         raise DocumentedError(f"hpu_backend has no option {sorted(unknown)}")
     card.events["dynamo_graph"] += 1
-    return aot_autograd(fw_compiler=_runnable)(graph, example_inputs)
+    return aot_autograd(fw_compiler=_runnable, keep_inference_input_mutations=True)(graph, example_inputs)
 
 
 def _runnable(traced, _):
@@ -36,14 +36,27 @@ def _runnable(traced, _):
     draws = any(map(_is_random, traced.graph.nodes))
     forward = _with_its_own_generator(traced.forward) if draws else traced.forward
 
+    copied = sum(node.args[0].meta["val"].numel() for node in traced.graph.nodes if _copies_an_input_back(node))
+
     def launch(*args):
         card.runs_compiled = True
+        card.events["elements copied back"] += copied
         try:
             return forward(*args)
         finally:
             card.runs_compiled = False
 
     return make_boxed_func(launch)
+
+
+def _copies_an_input_back(node):
+    """A write to an input is traced as a new tensor and a copy. The bridge undoes that for two operators, on no view."""
+    if node.target != torch.ops.aten.copy_.default:
+        return False
+    target, source = node.args[:2]
+    while source.target in (torch.ops.aten.index_copy.default, torch.ops.aten.add.Tensor):
+        source = source.args[0]
+    return source is not target
 
 
 def _is_random(node):

@@ -75,6 +75,8 @@ def run(op, *args, **kwargs):
             result = op(*args, **kwargs)
         for tensor in _tensors(result):
             _truncate(tensor)
+        if name == "convolution_backward":
+            _spoil_weight_gradient(result[1], args[1], args[4])
         return result
 
     first = compute()
@@ -108,6 +110,12 @@ def _copy(source, target, non_blocking=False):
     if card.tape is not None:
         card.tape.append(lambda: _truncate(buffer.copy_(values)))
     return target
+
+
+def _spoil_weight_gradient(gradient, input, stride):
+    """With one input channel and a stride, a Gaudi 2 was measured to give half of it, plus an unrelated part."""
+    if card.strict and gradient is not None and input.shape[1] == 1 and max(stride) > 1:
+        gradient.copy_(gradient / 2 + gradient.flatten().roll(1).view_as(gradient))
 
 
 def _unfold(tensor, dim, size, step):

@@ -15,7 +15,7 @@ _MIDPOINTS = (_NUMBERS[1:] + _NUMBERS[:-1]) / 2
 _library = torch.library.Library("hpu", "FRAGMENT")
 
 
-def _operator(schema, fake):
+def _operator(schema, fake, compiles_with_floats=True):
     """`SCALE` is a tensor, or in the overload "scalar" a float. One call cannot mix them."""
 
     def register(kernel):
@@ -29,7 +29,8 @@ def _operator(schema, fake):
             name = kernel.__name__ + overload
             _library.define(name + schema.replace("SCALE", scale))
             _library.impl(name, enter, "CPU")
-            torch.library.register_fake(f"hpu::{name}", fake, lib=_library)
+            if compiles_with_floats or not overload:
+                torch.library.register_fake(f"hpu::{name}", fake, lib=_library)
 
     return register
 
@@ -106,15 +107,35 @@ def fp8_gemm_v2(
     return sum((each for each in (bias, D) if each is not None), output).to(_wide(out_dtype))
 
 
+def _attention_shapes(q, k, v, *_):
+    return q.new_empty(*q.shape[:-1], v.shape[-1], dtype=torch.bfloat16), *_unused(q)
+
+
+def _unused(q):
+    """The softmax's statistics, the dropout seed and two maxima."""
+    return [q.new_empty(1, dtype=torch.float32) for _ in range(5)]
+
+
 @_operator(
-    "(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, SCALE d_scale_q, SCALE d_scale_k, SCALE d_scale_v, "
-    "SCALE q_scale_s, SCALE d_scale_s) -> Tensor",
-    lambda q, k, v, *_: q.new_empty(*q.shape[:-1], v.shape[-1], dtype=torch.bfloat16),
+    "(Tensor q, Tensor k, Tensor v, Tensor? attention_mask, float p, float scale, bool is_causal, "
+    "bool requires_backward, str softmax_mode, SCALE d_scale_q, SCALE d_scale_k, SCALE d_scale_v, SCALE q_scale_s, "
+    "SCALE q_scale_o, SCALE d_scale_s, bool is_amax_s, bool is_amax_0, Tensor? valid_seq_len, str seq_padding_type) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _attention_shapes,
+    compiles_with_floats=False,
 )
-def fp8_sdpa(q, k, v, mask, scale, d_scale_q, d_scale_k, d_scale_v, q_scale_s, d_scale_s):
+def fp8_sdpa_recomp_fwd(q, k, v, mask, p, scale, is_causal, requires_backward, softmax_mode, *rest):
+    *scales, is_amax_s, is_amax_o, valid_seq_len, _ = rest
+    d_scale_q, d_scale_k, d_scale_v, q_scale_s, q_scale_o, d_scale_s = scales
+    if p or is_causal or requires_backward or is_amax_s or is_amax_o or q_scale_o or valid_seq_len is not None:
+        raise NotImplementedError("the simulated card has only plain FP8 inference with a bf16 output")
+    _require(softmax_mode == "none", "the FP8 softmax is always the fast one")
+    if any(isinstance(each, torch.Tensor) and (each.shape, each.dtype) != ((1,), torch.float32) for each in scales):
+        card.unverified("fp8_fused_sdpa is tested only with fp32 scales of shape [1]")
     scores = _widened(q, d_scale_q) @ _widened(k, d_scale_k).mT * scale
     if mask is not None:
         if (mask < -2e9).any() or not (mask > -1e4).any(-1).all():
             card.unverified("fp8_fused_sdpa is untested with -inf in a mask, and on a fully masked row")
         scores = scores + mask
-    return (_widened(_narrowed(scores.softmax(-1) * q_scale_s), d_scale_s) @ _widened(v, d_scale_v)).bfloat16()
+    weights = _widened(_narrowed(scores.softmax(-1) * q_scale_s), d_scale_s)
+    return (weights @ _widened(v, d_scale_v)).bfloat16(), *_unused(q)

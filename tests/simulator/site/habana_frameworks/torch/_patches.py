@@ -6,6 +6,7 @@ import functools
 import torch
 from simulated_gaudi.card import card
 from simulated_gaudi.settings import is_lazy
+from torch.utils._pytree import tree_leaves
 
 
 class ProfilerActivity(enum.Enum):
@@ -23,6 +24,38 @@ def install():
     _replace_manual_seed()
     if is_lazy():
         torch.nn.modules.module.register_module_module_registration_hook(_name_child)
+        _share_weights()
+    else:
+        _restrict_saving()
+
+
+class HabanaParameterWrapper(torch.nn.Parameter):
+    """What `Module.to` makes of every parameter in lazy mode, before it moves any."""
+
+
+def _share_weights():
+    move = torch.nn.Module.to
+
+    @functools.wraps(move)
+    def to(module, *args, **kwargs):
+        for parameter in module.parameters():
+            parameter.__class__ = HabanaParameterWrapper
+        return move(module, *args, **kwargs)
+
+    torch.nn.Module.to = to
+
+
+def _restrict_saving():
+    """Only lazy mode has a `torch.save` that first copies each tensor to the host."""
+    save = torch.save
+
+    @functools.wraps(save)
+    def restricted(saved, *args, **kwargs):
+        if any(isinstance(each, torch.Tensor) and not each.is_cpu and each.ndim > 2 for each in tree_leaves(saved)):
+            card.unverified("a convolution's tensors may lie permuted on the card, and torch.save then fails")
+        return save(saved, *args, **kwargs)
+
+    torch.save = restricted
 
 
 def _name_child(parent, name, child):

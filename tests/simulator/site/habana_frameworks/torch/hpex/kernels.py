@@ -89,18 +89,17 @@ def fp8_fused_sdpa(
     seq_padding_type="left",
     recompute=None,
 ):
-    if dropout_p or is_causal or is_amax_s or is_amax_o or q_scale_o is not None or valid_seq_len is not None:
-        raise NotImplementedError("the simulated card has only plain FP8 inference with a bf16 output")
-    _require(softmax_mode == "None", "the FP8 softmax is always the fast one")
     _require(recompute, "without recompute, non-causal FP8 attention gives wrong results")
     if attn_mask is not None and (attn_mask.dtype != torch.bfloat16 or len(attn_mask) != len(q)):
         card.unverified("fp8_fused_sdpa is tested only with an additive bf16 mask for each row")
-    scales = d_scale_q, d_scale_k, d_scale_v, q_scale_s, d_scale_s
-    return (
-        torch.ops.hpu.fp8_sdpa(q, k, v, attn_mask, q.shape[-1] ** -0.5 if scale is None else scale, *scales),
-        None,
-        None,
+    scale, learns = q.shape[-1] ** -0.5 if scale is None else scale, any(each.requires_grad for each in (q, k, v))
+    # The scales go on as they came, a None among them too. They fit an overload only as six tensors or six floats.
+    output, *_, amax_s, amax_o = torch.ops.hpu.fp8_sdpa_recomp_fwd(
+        *(q, k, v, attn_mask, dropout_p, scale, is_causal, learns, softmax_mode.lower()),
+        *(d_scale_q, d_scale_k, d_scale_v, q_scale_s, q_scale_o, d_scale_s),
+        *(is_amax_s, is_amax_o, valid_seq_len, seq_padding_type.lower()),
     )
+    return output, amax_s, amax_o
 
 
 class CTCLoss(torch.autograd.Function):
