@@ -12,7 +12,6 @@ EXTRAS = {
     "plot": ["matplotlib"],
     "serve": ["fastapi>=0.115", "langcodes>=3.4", "prometheus-client", "python-multipart>=0.0.18", "uvicorn>=0.30"],
     "tensorboard": ["tensorboard"],
-    "video": [],  # PyAV comes with the package. The name still installs.
 }
 TEST = [
     *(package for extra in EXTRAS.values() for package in extra),
@@ -39,7 +38,7 @@ setup(
         "transformers>=4.55",
         "accelerate>=1.7",
         "av>=14.1",
-        "charset-normalizer>=3.3",
+        "chardet>=7.8",
         "filelock>=3.21",
         "huggingface_hub",
         "jiwer>=4",

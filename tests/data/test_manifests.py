@@ -51,7 +51,8 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path_factory, rows, kind, en
         {f"metadata.{'jsonl' if kind == 'jsonl' else 'csv'}": content.encode(encoding)},
     )
     expected = [(f"{root}/é/{index}.wav", text, time / 100) for index, (text, time) in enumerate(rows)]
-    assert [(clip.audio, clip.text, clip.stated_duration) for clip in clips(root)] == expected
+    found = clips(root, encoding=encoding if encoding == "cp1252" else None)
+    assert [(clip.audio, clip.text, clip.stated_duration) for clip in found] == expected
 
 
 @given(
@@ -92,8 +93,8 @@ def test_a_quoted_line_break_stays_in_its_cell(tmp_path):
         ("Title\n\nfile_name,text\na.wav\n", "line 4, has no text"),
         ('path\ttext\toffset\na.wav\t"one\ntwo"\t5\n', "line 2, ends inside a quoted value"),
         ("file_name,text\n,x\n", "line 2, has no filename"),
-        ("file_name,text\na.wav,привет всем нашим друзьям\n".encode("cp1251"), "nor Windows-1252, as line 2 shows"),
-        ("file_name,text\na.wav,é\n".encode() + b"b.wav,\xe9\n", "nor Windows-1252, as line 2 shows"),
+        ("file_name,text\na.wav,Děkuji přijdu večer\n".encode("cp1250"), "If line 2 reads .*, add --encoding"),
+        ("file_name,text\na.wav,café\n".encode() + b"b.wav,caf\xe9\n", "line 2, is in UTF-8, and other text"),
         ('file_name,text,offset\na.wav,x,"1,234"\n', "line 2, has the time '1,234'"),
         ("file_name;text;duration\na.wav;x;1.234,5\n", "line 2, has the duration '1.234,5'"),
         ("file_name,text,Text\na.wav,x,y\n", "two columns called text"),
@@ -129,12 +130,55 @@ def test_any_code_page_is_read_once_it_is_named(tmp_path, files, encoding, text)
     assert [clip.text for clip in clips(tmp_path, encoding=encoding)] == [text]
 
 
-def test_the_warning_and_the_refusals_name_the_flag(tmp_path, caplog):
+SENTENCES = {
+    ("cp1250", "iso8859_2", "cp852"): ["Děkuji přijdu večer", "Zítra bude pršet", "Dziękuję, przyjdę", "Dobrý den"],
+    ("cp1252", "mac_roman", "cp850"): ["Où est passé l'élève", "Die Straße ist gesperrt", "Mañana", "Perché non è qui"],
+    ("cp1254",): ["Teşekkürler, akşam geleceğim", "Günaydın, nasılsınız", "Yarın yağmur yağacak"],
+    ("cp1257",): ["Ačiū, ateisiu vakare", "Rytoj lis visą dieną", "Mans brālis strādā slimnīcā"],
+    ("cp1251", "koi8_r", "mac_cyrillic"): ["Спасибо, приду вечером", "Завтра весь день будет дождь", "Я дома"],  # noqa: RUF001
+    ("cp1253", "iso8859_7"): ["Άνοιξε το βιβλίο", "Αύριο θα βρέχει"],
+    ("gbk",): ["今天天气很好", "我们去公园散步吧", "这张票多少钱"],
+    ("cp932", "euc_jp"): ["ありがとう、夜に行きます", "明日は雨です", "本は机の上です"],
+}
+
+
+@pytest.mark.parametrize(("encoding", "sentences"), [(name, rows) for key, rows in SENTENCES.items() for name in key])
+def test_a_code_page_gives_its_own_letters_or_a_refusal_that_names_the_flag(tmp_path, encoding, sentences):
+    plain = ["just words"] * 12_000  # More than chardet looks at by default.
+    for rows in ([sentences[0]], [sentences[-1]], sentences, 50 * sentences, plain + sentences):
+        content = "file_name;text\n" + "".join(f"{index}.wav;{text}\n" for index, text in enumerate(rows))
+        write(tmp_path, {"metadata.csv": content.encode(encoding)})
+        try:
+            assert [clip.text for clip in clips(tmp_path)] == rows
+        except UsageError as error:
+            assert "--encoding" in str(error)
+            assert [clip.text for clip in clips(tmp_path, encoding=encoding)] == rows
+
+
+def test_a_code_page_that_no_other_resembles_needs_no_flag(tmp_path):
+    rows = SENTENCES["cp932", "euc_jp"]
+    content = "file_name,text\n" + "".join(f"{index}.wav,{text}\n" for index, text in enumerate(rows))
+    assert [clip.text for clip in clips(write(tmp_path, {"metadata.csv": content.encode("cp932")}))] == rows
+
+
+def test_the_refusal_shows_a_line_and_the_flag_that_reads_it_so(tmp_path):
     french = "Où est passé l'élève ? À côté de la fenêtre."
     write(tmp_path, {"metadata.csv": f"file_name,text\na.wav,{french}\n".encode("cp1252")})
-    assert clips(tmp_path)[0].text == french and "--encoding" in caplog.text
+    with pytest.raises(UsageError, match=r"If line 2 reads .a\.wav,Où est.*add --encoding Windows-1252\."):
+        clips(tmp_path)
+    assert clips(tmp_path, encoding="Windows-1252")[0].text == french
     for wrong in ("utf-8", "klingon", "base64"):
         with pytest.raises(UsageError, match="--encoding"):
             clips(tmp_path, encoding=wrong)
-    with pytest.raises(UsageError, match="--encoding"):
-        clips(write(tmp_path, {"metadata.csv": "file_name,text\na.wav,今天天气很好我们去公园散步吧\n".encode("gbk")}))
+
+
+def test_a_named_code_page_does_not_garble_a_file_in_unicode(tmp_path):
+    files = {"a.wav": "", "a.txt": "café".encode("cp1252"), "b.wav": ""}
+    for marked in ("utf-8-sig", "utf-16"):
+        write(tmp_path, files | {"b.txt": "thé vert".encode(marked)})
+        assert [clip.text for clip in clips(tmp_path, encoding="cp1252")] == ["café", "thé vert"]
+    with pytest.raises(UsageError, match=r"b\.txt, line 1, is in UTF-8, and other text is in cp1252"):
+        clips(write(tmp_path, {"b.txt": "thé vert".encode()}), encoding="cp1252")
+    # In GBK these two characters are valid UTF-8 by chance.
+    write(tmp_path, {"a.txt": "谢谢".encode("gbk"), "b.txt": "你好".encode("gbk")})
+    assert [clip.text for clip in clips(tmp_path, encoding="gbk")] == ["谢谢", "你好"]

@@ -1,27 +1,27 @@
 """The lines of a text file, however it was saved."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 
 from ...errors import UsageError
-from ...log import logger
 
 MAX_LINE_CHARACTERS = 4_000_000
-# In order of preference. The first two need a byte-order mark.
-_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
-# The library's default, 0.2, gives up on short French lines among file names.
-_TOLERATED_MESS = 0.55
-_REMEDY = "Name its encoding with --encoding, or save it again as UTF-8."
+# Code pages share their bytes. A wrong guess of chardet's can lead the right one by nearly 0.1 in confidence.
+_CLEAR_LEAD = 0.15
+_NO_TEXT = re.compile(rb"[\x01-\x06\x0e-\x19]")
+# More than the bytes of a code page spell in UTF-8 by chance: an accent inside a word, or a run of other letters.
+_UTF8_TEXT = re.compile(r"[a-z][\xc0-\u024f\u2019]|[\xc0-\u024f][a-z]|(?:[^\x00-\x7f] ?){6}")
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    """Each line, with "\\n" for any line ending. Without an `encoding`: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """Each line, with "\\n" for any line ending. `encoding` is that of a file which does not show its own."""
     number = 0
     try:
-        with path.open(encoding=encoding or _encoding_of(path)) as file:
+        with path.open(encoding=_encoding_of(path, encoding)) as file:
             for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
                 if len(line) == MAX_LINE_CHARACTERS:
                     raise UsageError(
@@ -30,21 +30,42 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
                 # A mark also stands wherever two files were joined, and DOS ends a file with Ctrl-Z.
                 yield line.lstrip("\ufeff\x1a")
     except UnicodeError as error:
-        raise UsageError(f"{path} has broken characters after line {number}. {_REMEDY}") from error
+        raise UsageError(
+            f"{path} has broken characters after line {number}. Name its encoding with --encoding, or save it as UTF-8."
+        ) from error
     except OSError as error:
         raise UsageError(f"Cannot read {path} ({error.strerror}). Check the path and its permissions.") from error
 
 
-def _encoding_of(path: Path) -> str:
+def _encoding_of(path: Path, named: str | None) -> str:
+    """The one that chardet finds. Where the bytes could as well be other letters, only a `named` one is taken."""
+    if named is not None and named.lower().startswith("utf"):
+        return named
     data = path.read_bytes()
-    # Offered to every file, UTF-16 without a mark would now and then win over UTF-8, as Chinese.
-    candidates = ["utf_32", "utf_16_be" if data[0] == 0 else "utf_16_le"] if b"\0" in data[:2] else _ENCODINGS
-    matches = charset_normalizer.from_bytes(data, cp_isolation=candidates, threshold=_TOLERATED_MESS)
-    plausible = {name for match in matches for name in match.could_be_from_charset}
-    if (encoding := next((name for name in candidates if name in plausible), candidates[-1])) != "cp1252":
-        return encoding
-    for number, line in enumerate(data.splitlines(), 1):
-        if not line.isascii() and (not plausible or line.decode("utf-8", "ignore").encode() == line):
-            raise UsageError(f"{path} is neither all UTF-8 nor Windows-1252, as line {number} shows. {_REMEDY}")
-    logger.warning("%s is not UTF-8, so it is read as Windows-1252. If it is not that, add --encoding.", path)
-    return encoding
+    best, *others = chardet.detect_all(
+        data, ignore_threshold=True, max_bytes=len(data) + 1, prefer_superset=True, exclude_encodings=["utf-7", "hz"]
+    )
+    if best["encoding"] is None and named is None and _NO_TEXT.search(data):
+        raise UsageError(f"{path} is not text, or is UTF-16 without its mark. Save it as UTF-8.")
+    found = best["encoding"] or "utf-8"  # A stray control character is enough for it to say "binary".
+    if found.lower().startswith(("utf-16", "utf-32", "utf-8-sig")):
+        return found
+    if named is None and (found == "utf-8" or data.isascii()):
+        return found
+    lines = [(number, line) for number, line in enumerate(data.splitlines(), 1) if not line.isascii()]
+    for number, line in lines:
+        if "\ufffd" not in (text := line.decode("utf-8", "replace")) and _UTF8_TEXT.search(text):
+            raise UsageError(
+                f"{path}, line {number}, is in UTF-8, and other text is in {named or 'another encoding'}. "
+                "Save all of it as UTF-8, and drop any --encoding."
+            )
+    close = [found, *(each["encoding"] for each in others if each["confidence"] > best["confidence"] - _CLEAR_LEAD)]
+    text = data.decode(found, "replace")
+    alike = [name for name in close if name and data.decode(name, "replace") == text]
+    if named is None and alike != close:
+        (number, line), found = lines[0], next((name for name in alike if name.startswith("Windows")), found)
+        raise UsageError(
+            f"{path} is not UTF-8, and its bytes fit several encodings. If line {number} reads "
+            f"{line.decode(found, 'replace')[-80:]!r}, add --encoding {found}. If not, name another, or save it as UTF-8."
+        )
+    return named or found
