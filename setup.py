@@ -37,7 +37,7 @@ setup(
         "torch>=2.6.0a0",
         "transformers>=4.55",
         "accelerate>=1.7",
-        "av>=14.1",
+        "av>=17",
         "chardet>=7.8",
         "filelock>=3.21",
         "huggingface_hub",

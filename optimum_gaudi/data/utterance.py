@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from .audio.decoders import AudioError, Decoder, open_audio
-from .audio.parts import DAMAGED, TRUNCATED, Repairs
+from .audio.blocks import DAMAGED, TRUNCATED, Repairs
 from .audio.waveforms import Waveform, check_channel, convert, in_sentences, sample_count
 
 TOLERANCE_SECONDS = 0.1

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..data.audio.parts import TRUNCATED
+from ..data.audio.blocks import TRUNCATED
 from ..data.corpora.corpus import ALL, Corpus, ReadOptions
 from ..data.corpora.layouts import Omission
 from ..data.corpora.layouts.common import role_of

@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from ..data.audio.decoders import AudioError
 from ..data.audio.held import HeldAudio
-from ..data.audio.parts import DAMAGED, TRUNCATED
+from ..data.audio.blocks import DAMAGED, TRUNCATED
 from ..data.utterance import Utterance
 from ..inference.options import DecodingOptions
 from ..inference.sharing import Line, Ticket

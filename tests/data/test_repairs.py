@@ -3,6 +3,8 @@
 import io
 import json
 import struct
+from functools import partial
+from itertools import product
 
 import av
 import numpy as np
@@ -26,8 +28,8 @@ def assert_heard(waveform, times, tolerance=0.03):
     assert {at: time_heard(waveform, at) for at in times} == pytest.approx(times, abs=tolerance)
 
 
-def with_libsndfile(format, samples, subtype=None):
-    soundfile.write(file := io.BytesIO(), samples, RATE, subtype, format=format)
+def with_libsndfile(format, samples, subtype=None, rate=RATE, **options):
+    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=format, **options)
     return file.getvalue()
 
 
@@ -65,8 +67,9 @@ def test_a_gap_in_the_clock_is_silence(tmp_path, kind):
     assert list(clip.repairs) == ["with gaps"]
 
 
-@pytest.mark.parametrize("kind", ["mp3", "wav", "aiff", "flac", "ogg", "ipod", "webm", "adts", "mpegts"])
-@pytest.mark.parametrize("second_rate", [RATE, 48_000])
+@pytest.mark.parametrize(
+    ("kind", "second_rate"), [*product(["mp3", "ogg", "webm", "mpegts"], [RATE, 48_000]), ("adts", RATE)]
+)
 def test_joined_files_are_heard_in_turn(tmp_path, kind, second_rate):
     content = clean(kind) + clean(kind, since=3, rate=second_rate)
     waveform, clip = hear(tmp_path, content)
@@ -77,11 +80,54 @@ def test_joined_files_are_heard_in_turn(tmp_path, kind, second_rate):
     assert_heard(segment, {at: time_heard(waveform, 2.5 + at) for at in (0.2, 2.8)}, 0.01)
 
 
-@pytest.mark.parametrize("options", [{"id3v2_version": "0"}, {"id3v2_version": "0", "write_xing": "0"}], ids=str)
-def test_what_follows_an_mp3_with_a_length_tag_is_heard(tmp_path, options):
-    waveform, clip = hear(tmp_path, clean("mp3") + clean("mp3", since=3, **options))
-    assert_heard(waveform, {1: 1, 5.5: 5.5}, 0.2)
-    assert list(clip.repairs) == ["longer than their header says"]
+def test_a_chain_of_vorbis_files_with_other_code_books_is_heard_in_turn(tmp_path):
+    content = with_libsndfile("OGG", glide(3)) + with_libsndfile("OGG", glide(3, since=3), compression_level=0.1)
+    assert_heard(hear(tmp_path, content)[0], {1: 1, 3.5: 3.5, 5.5: 5.5})
+    assert_heard(hear(tmp_path, content, offset=5.0, stated_duration=1.0)[0], {0.5: 5.5})
+
+
+COVER = np.random.default_rng(0).bytes(100_000)
+ID3V1, ID3V2 = b"TAG" + bytes(125), b"ID3\x03\0\0" + bytes([0, 6, 13, 32]) + COVER  # Its size, in digits of 7 bits.
+
+
+@pytest.mark.parametrize("between", [b"", ID3V1, ID3V2, ID3V1 + ID3V2], ids=len)
+@pytest.mark.parametrize("options", [{}, {"write_xing": "0"}], ids=str)
+def test_what_follows_an_mp3_with_a_length_tag_is_heard(tmp_path, between, options):
+    waveform, clip = hear(tmp_path, clean("mp3") + between + clean("mp3", since=3, id3v2_version="0", **options))
+    assert_heard(waveform, {1: 1, 5.5: 5.5}, 0.08)
+    assert list(clip.repairs) == ["joined from several files"]
+
+
+def noisy(kind, rate=RATE):
+    samples = glide(3, rate) + np.random.default_rng(0).normal(0, 0.05, 3 * rate)
+    return encoded(kind, (0, samples), rate=rate) if kind in CODECS else with_libsndfile(kind, samples, rate=rate)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "rate"),
+    [
+        *(
+            (kind, kind, RATE)
+            for kind in ("wav", "aiff", "flac", "ipod", "matroska", "flv", "AU", "NIST", "W64", "CAF")
+        ),
+        *((kind, kind, 48_000) for kind in ("wav", "flac", "adts", "OGG")),
+        *(("wav", "mp3", RATE), ("flac", "wav", RATE), ("ogg", "wav", RATE), ("OGG", "ogg", RATE)),
+    ],
+)
+def test_joined_files_that_no_library_reads_whole_are_refused(tmp_path, first, second, rate):
+    assert len(hear(tmp_path, noisy(first))[0]) == pytest.approx(3 * RATE, rel=0.03)
+    with pytest.raises(AudioError, match=r"more follows, as when files are joined|a chain of files that differ"):
+        hear(tmp_path, noisy(first) + noisy(second, rate))
+
+
+@pytest.mark.parametrize(
+    ("kind", "trailer"),
+    [*product(["mp3", "wav"], [ID3V2]), ("flac", bytes(99_999)), ("ipod", b"\0\1\0\0free" + bytes(65_528))],
+    ids=len,
+)
+def test_a_cover_picture_or_padding_at_the_end_is_not_taken_for_more_audio(tmp_path, kind, trailer):
+    waveform, clip = hear(tmp_path, clean(kind) + trailer)
+    assert (len(waveform), clip.repairs) == (3 * RATE, {})
 
 
 @pytest.mark.parametrize("kind", ["mp3", "wav", "flac", "ogg"])
@@ -225,21 +271,24 @@ def test_segments_of_a_long_stream_cost_what_those_of_a_short_one_cost(tmp_path,
 
 SOURCES = {}
 # These carry checksums, so any change to their audio can be detected.
-CHECKED = ("flac", "ogg")
+CHECKED = ("flac", "ogg", "OGG")
+# No library reads these beyond the first of several.
+NEVER_JOINED = ("wav", "flac", "ipod", "matroska")
 # These have no length to compare with.
 ENDLESS = ("adts", "mpegts")
 
 
 @settings(max_examples=400)
 @given(
-    kind=st.sampled_from(["wav", "flac", "mp3", "ogg", "ipod", "webm", "adts", "mpegts", "matroska"]),
+    kind=st.sampled_from(["wav", "flac", "mp3", "ogg", "OGG", "ipod", "webm", "adts", "mpegts", "matroska"]),
     harm=st.sampled_from(["overwrite", "overwrite the header", "cut", "join", "cut and join", "drop"]),
     where=st.floats(0.1, 0.9),
     noise=st.binary(min_size=1, max_size=300),
 )
 def test_harmed_audio_is_heard_right_or_reported(tmp_path_factory, kind, harm, where, noise):
     if kind not in SOURCES:
-        SOURCES[kind] = clean(kind, 4), clean(kind, 2, since=4)
+        make = partial(clean, kind) if kind in CODECS else lambda *args, **at: with_libsndfile(kind, glide(*args, **at))
+        SOURCES[kind] = make(4), make(2, since=4)
     (content, sequel), folder = SOURCES[kind], tmp_path_factory.getbasetemp()
     at, noise = (int(where * 100), noise[:4]) if "header" in harm else (int(where * len(content)), noise)
     harmed = {
@@ -252,7 +301,7 @@ def test_harmed_audio_is_heard_right_or_reported(tmp_path_factory, kind, harm, w
     try:
         waveform, clip = hear(folder, harmed)
     except AudioError as error:
-        assert harm != "join"
+        assert harm != "join" or kind in NEVER_JOINED
         assert len(str(error).splitlines()) == 1
         return
     assert np.isfinite(waveform).all()
@@ -260,7 +309,7 @@ def test_harmed_audio_is_heard_right_or_reported(tmp_path_factory, kind, harm, w
     if harm == "join":
         assert_heard(waveform, {2: 2, 5.5: 5.5}, 0.2)
     elif clip.repairs:
-        if "header" not in harm and where > 0.6 and "joined files that cannot" not in str(clip.repairs):
+        if "header" not in harm and where > 0.6:
             assert_heard(waveform, {0.5: time_heard(intact, 0.5)})
     elif kind in CHECKED and "header" not in harm:
         np.testing.assert_allclose(waveform, intact, atol=1e-4)

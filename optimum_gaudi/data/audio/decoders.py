@@ -7,14 +7,12 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, Protocol
 
-import soundfile
-
 from ...errors import UsageError
-from .parts import DAMAGED, Block, Repairs, Stretch, silence, split_into_parts
-from .sndfile import examine
+from .blocks import DAMAGED, Block, Repairs, UnreadAudioError, silence
+from .readers import FAULTS, readers_of
+from .tails import Tail
 
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 1000, 768_000, 64
-_FAULTS = (OSError, soundfile.SoundFileError)
 _LARGE_FILE = 1 << 21
 _CLOCK_TICK_NS = 20_000_000
 
@@ -41,10 +39,14 @@ def open_audio(source: str | bytes, name: str) -> Iterator[Decoder]:
         raise AudioError(f"The audio file {name} does not exist. Correct the path, or leave the clip out.")
     try:
         readers = _readers_of(source)
-        for reader in filter(None, readers):
+        for reader in readers:
             check_format(reader.rate, reader.channels, name)
         yield _Recording(readers)
-    except _FAULTS as error:
+    except UnreadAudioError as error:
+        raise AudioError(
+            f"Cannot decode all of {name}: {error}. Give each by itself, or join them with ffmpeg."
+        ) from None
+    except FAULTS as error:
         reason = str(getattr(error, "error_string", None) or getattr(error, "strerror", None) or error).rstrip(". ")
         raise AudioError(f"Cannot decode {name} ({reason}). Convert it to WAV or FLAC, or leave it out.") from error
 
@@ -64,16 +66,14 @@ def check_format(rate: float, channels: int, name: str) -> None:
 
 
 class _Recording:
-    """The parts of a file, one after the other."""
+    """A file, or MP3 files that were joined, one after the other."""
 
     def __init__(self, readers: tuple[Any, ...]) -> None:
-        self._readers = [reader for reader in readers if reader is not None]
+        self._readers = readers
         self.channels, self.seconds = self._readers[0].channels, sum(reader.seconds for reader in self._readers)
         self.repairs = {problem: detail for reader in self._readers for problem, detail in reader.repairs.items()}
         if len(readers) > 1:
             self.repairs["joined from several files"] = f"is {len(readers)} files joined. They are heard in turn."
-        if lost := len(readers) - len(self._readers):
-            self.repairs[DAMAGED] = f"has {lost} of {len(readers)} joined files that cannot be read. They are skipped."
 
     def blocks(self, start: float) -> Iterator[Block]:
         for reader in self._readers[:-1]:
@@ -98,19 +98,9 @@ def _readers_of(source: str | bytes) -> tuple[Any, ...]:
 
 
 def _examine(source: str | bytes, size: int, *version: int) -> tuple[Any, ...]:
-    """A reader for each part, or None for one that cannot be read."""
     if not size:
         raise OSError("the file is empty")
-    parts, readers, fault = split_into_parts(Stretch(source, 0, size)), list[Any](), None
-    for part in parts:
-        try:
-            readers.append(examine(part, is_alone=len(parts) == 1))
-        except _FAULTS as error:
-            fault = fault or error
-            readers.append(None)
-    if fault and not any(readers):
-        raise fault
-    return tuple(readers)
+    return tuple(readers_of(Tail(source, 0, size)))
 
 
 _of_small_files, _of_large_files = lru_cache(128)(_examine), lru_cache(16_384)(_examine)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...errors import UsageError, first_line
 from .decoders import AudioError, Decoder, open_audio
-from .parts import Block, Repairs
+from .blocks import Block, Repairs
 from .waveforms import ArrayClip
 
 

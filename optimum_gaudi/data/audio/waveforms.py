@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ...errors import UsageError
 from .decoders import AudioError, check_format
-from .parts import BLOCK, Block, Frames, Repairs
+from .blocks import BLOCK, Block, Frames, Repairs
 
 Waveform = NDArray[np.float32]
 

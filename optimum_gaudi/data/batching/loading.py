@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...models.frontend import Frontend
 from ..audio.decoders import AudioError
-from ..audio.parts import TRUNCATED
+from ..audio.blocks import TRUNCATED
 from ..audio.waveforms import Clip, Waveform, load, sample_count
 from ..augmentation import Augmentation
 from .buckets import BucketPlan, Shape, plan_buckets
