@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from optimum_gaudi.cli import main as optimum_gaudi
+from optimum_gaudi.cli.parser import overridden
 
 RECIPE = """--model_name_or_path facebook/wav2vec2-large-lv60 --dataset_config_name clean --train_split_name train.100
 --eval_split_name validation --preprocessing_num_workers 64 --dataloader_num_workers 8 --text_column_name text
@@ -39,8 +40,8 @@ def main() -> None:
     parser.add_argument("--hpu_mode", choices=["lazy", "eager"], default="lazy")
     options, more = parser.parse_known_args()
     flags = [*RECIPE.split(), *LAZY.split() * (options.hpu_mode == "lazy"), "--hpu_mode", options.hpu_mode]
-    flags += ["--dataset_name", options.corpus, "--output_dir", options.output, *more]
-    if status := optimum_gaudi(["finetune", *flags]):
+    flags += ["--dataset_name", options.corpus, "--output_dir", options.output]
+    if status := optimum_gaudi(["finetune", *overridden(flags, more)]):
         sys.exit(status)
 
     results = json.loads(Path(options.output, "all_results.json").read_text())

@@ -23,7 +23,7 @@ _Model = str | os.PathLike[str] | Transcriber
 
 def finetune(
     model: str | os.PathLike[str], data: Any, output_dir: str | os.PathLike[str], **flags: Any
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """`optimum-gaudi finetune`, with its flags as keywords. `data` may also be a `Dataset` or `DatasetDict`."""
     name = os.fspath(model)
     export(variables_for(flags.pop("hpu_mode", None), flags.pop("recipe_cache_dir", None)))

@@ -1,5 +1,6 @@
 """Loading checkpoints, with one-line errors."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -186,9 +187,17 @@ def _renew_head(model: Any, head: Any) -> set[str]:
     return {f"{last}.weight", f"{last}.bias"}
 
 
-def warn_of_new_weights(names: list[str]) -> None:
+def check_new_weights(checkpoint: Checkpoint, model: Any, names: list[str]) -> None:
+    """Heads and adapters may be new. Any other weight that is missing would start from noise, unasked."""
+    backbone = f"{model.base_model_prefix}."
+    if lost := [
+        name for name in names if name.startswith(backbone) and not re.search("adapter|intermediate_ffn", name)
+    ]:
+        raise UsageError(
+            f"{checkpoint.name} lacks the weights {some_of(lost)}. Check that its config.json belongs to its weights."
+        )
     if names:
-        logger.warning("Not in the checkpoint, so newly initialised: %s.", some_of(names))
+        logger.info("Not in the checkpoint, so newly initialised: %s.", some_of(names))
 
 
 def languages_of(tokenizer: Any) -> list[str]:

@@ -46,7 +46,9 @@ def _as_text(report: dict[str, Any]) -> list[str]:
         lines.append("The clips have no transcripts, so there is no WER.")
     else:
         lines.append(
-            "WER on {clips} clips: {wer:.2%} in float8, and {unquantized_wer:.2%} unquantised.".format(**report)
+            "WER on {clips} clips of {split}: {wer:.2%} in float8, and {unquantized_wer:.2%} unquantised.".format(
+                **report
+            )
         )
     if report["changed_words"] is not None:
         lines.append("FP8 changes {changed_words:.2%} of the unquantised model's words.".format(**report))

@@ -30,7 +30,7 @@ def add_command(commands: Any) -> Parser:
     parser.flag("batch_seconds", type=float, metavar="S", help="as for finetune")
     parser.flag("max_graphs", type=int, default=8, metavar="N", help="as for finetune; default: 8")
     parser.flag("min_duration_in_seconds", type=float, metavar="S", help="as for finetune; default: 0")
-    parser.flag("max_duration_in_seconds", type=float, metavar="S", help="as for finetune; default: 20, for Whisper 30")
+    parser.flag("max_duration_in_seconds", type=float, metavar="S", help="as for finetune; default: 40, for Whisper 30")
     parser.flag("max_length_seconds", type=float, metavar="S", help="as for train-classifier; default: 20")
     parser.flag("json", action="store_true", help="print one JSON object, which lists every problem")
     parser.set_defaults(run=_run)

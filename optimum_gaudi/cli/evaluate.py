@@ -75,7 +75,11 @@ def _evaluate(options: argparse.Namespace, crew: Any) -> int:
 
 
 def _accuracy(result: dict[str, Any], worst: int) -> list[str]:
-    lines = ["Accuracy {accuracy:.2%} on {clips} clips".format(**result), _SPEED.format(**result), *_failures(result)]
+    lines = [
+        "Accuracy {accuracy:.2%} on {clips} clips of the split {split}".format(**result),
+        _SPEED.format(**result),
+        *_failures(result),
+    ]
     confusions = ["  {reference} taken for {label}: {clips}".format(**each) for each in result["confusions"][:worst]]
     return lines + (["", "Most frequent confusions, in clips", *confusions] if confusions else [])
 
@@ -91,7 +95,12 @@ def _side_by_side(result: dict[str, Any]) -> list[str]:
             low, high = each[f"{name}_interval"] or (-math.inf, math.inf)
             verdict = "which may be chance" if low <= 0 <= high else "fewer errors" if high < 0 else "more errors"
             lines.append(f"  {name.upper()} {100 * each[name]:+.2f} ({100 * low:+.2f} to {100 * high:+.2f}), {verdict}")
-    lines += ["", "{clips} clips, {words} words. Text normalization {normalization}".format(**result["models"][0])]
+    lines += [
+        "",
+        "{clips} clips of the split {split}, {words} words. Text normalization {normalization}".format(
+            **result["models"][0]
+        ),
+    ]
     return lines + _failures(result)
 
 
@@ -102,7 +111,7 @@ def _failures(result: dict[str, Any]) -> list[str]:
 
 def _as_text(result: dict[str, Any]) -> list[str]:
     lines = [
-        "WER {wer:.2%}, CER {cer:.2%} on {clips} clips",
+        "WER {wer:.2%}, CER {cer:.2%} on {clips} clips of the split {split}",
         "{substitutions} substitutions, {deletions} deletions and {insertions} insertions in {words} words",
         _SPEED,
         "Text normalization {normalization}",

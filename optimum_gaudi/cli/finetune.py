@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import UsageError, first_line
 from ..recipes import recipe_for
-from .parser import Parser, add_bridge_flags
+from .parser import Parser, add_bridge_flags, overridden
 
 SUMMARIES = {
     "finetune": "fine-tune a checkpoint for speech recognition",
@@ -29,7 +29,7 @@ def add_command(commands: Any, name: str) -> Parser:
 def expand_json(argv: list[str]) -> list[str]:
     """`finetune FILE.json FLAGS...` with the file's flags written out; later flags win."""
     if len(argv) > 1 and argv[0] in SUMMARIES and argv[1].endswith(".json") and not argv[1].startswith("-"):
-        return [argv[0], *_flags_from_json(Path(argv[1])), *argv[2:]]
+        return [argv[0], *overridden(_flags_from_json(Path(argv[1])), argv[2:])]
     return argv
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..execution.precisions import FLOATS, FP8_TARGETS, PRECISIONS
-from ..log import logger
-from .parser import Parser
+from .parser import Parser, StoreOnce
 
 DECODING: tuple[str, ...] = (
     "language",
@@ -75,9 +74,9 @@ def _add_decoding_flags(parser: Parser) -> None:
     parser.flag("word_bonus", type=float, metavar="X", help="added for each word, with --lm; default: 0.5")
 
 
-class _Joined(argparse.Action):
+class _Joined(StoreOnce):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        setattr(namespace, self.dest, [number for numbers in values for number in numbers])
+        super().__call__(parser, namespace, [number for numbers in values for number in numbers])
 
 
 def _numbers(text: str) -> list[float]:
@@ -92,8 +91,8 @@ def _numbers(text: str) -> list[float]:
 
 def sole_model(options: argparse.Namespace) -> str:
     if len(set(options.model)) > 1:
-        logger.warning("%s takes one --model, so only the last is used: %s.", options.command, options.model[-1])
-    return options.model[-1]
+        raise UsageError(f"--model is given twice, with different values. {options.command} takes one, so give one.")
+    return options.model[0]
 
 
 def decoding_options(options: argparse.Namespace) -> Any:

@@ -18,9 +18,15 @@ _LIMITS = {
 
 def add_command(commands: Any) -> Parser:
     parser = commands.add_parser("serve", help="transcribe over HTTP, for OpenAI's and OPEA's clients")
-    parser.flag("host", default=Settings.host, help="0.0.0.0 admits other machines; default: %(default)s")
+    parser.flag(
+        "host", default=Settings.host, help="0.0.0.0 admits other machines, and needs a key; default: %(default)s"
+    )
     parser.flag("port", type=int, default=Settings.port, help="default: %(default)s")
     parser.flag("api_key", metavar="KEY", help=f"what clients must send; default: {KEY_VARIABLE}, else none")
+    parser.flag("allow_keyless", action="store_true", help="admit other machines although there is no key")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    parser.flag("allowed_hosts", metavar="NAME", help="DNS names under which it answers without a key", **several)
+    parser.flag("allowed_origins", metavar="URL", help="sites whose web pages may use it; default: none", **several)
     for name, (kind, meaning) in _LIMITS.items():
         parser.flag(
             name, type=kind, default=getattr(Settings, name), metavar="N", help=f"{meaning}; default: %(default)s"
@@ -33,8 +39,10 @@ def add_command(commands: Any) -> Parser:
 
 def _run(options: argparse.Namespace) -> None:
     key = os.environ.get(KEY_VARIABLE) if options.api_key is None else options.api_key
-    limits = {name: getattr(options, name) for name in _LIMITS}
-    settings = Settings(sole_model(options), options.host, options.port, key, **limits)
+    passed_on = {
+        name: getattr(options, name) for name in (*_LIMITS, "allow_keyless", "allowed_hosts", "allowed_origins")
+    }
+    settings = Settings(sole_model(options), options.host, options.port, key, **passed_on)
     for package in ("fastapi", "uvicorn", "python_multipart", "prometheus_client", "langcodes"):
         import_extra(package, "serve", "The server")
     from ..server.service import Service

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from .audio.blocks import DAMAGED, LOST, TRUNCATED, Repairs
 from .audio.decoders import AudioError, Decoder, open_audio
-from .audio.blocks import DAMAGED, TRUNCATED, Repairs
 from .audio.waveforms import Waveform, check_channel, convert, in_sentences, sample_count
 
 TOLERANCE_SECONDS = 0.1
@@ -82,7 +82,7 @@ class Utterance:
                     break
             if (missing := left / sampling_rate) > TOLERANCE_SECONDS:
                 repairs.pop(DAMAGED, None)
-                repairs[TRUNCATED] = (
+                repairs[TRUNCATED if self.offset is None else LOST] = (
                     f"ends after {self._duration - missing:.2f} s of the {self._duration:.2f} s stated."
                 )
             self._repairs = repairs or None
@@ -100,6 +100,6 @@ class Utterance:
         if rest < 0 or wanted > rest + 0.5:
             raise AudioError(
                 f"{self.id} reaches {self.offset + max(wanted, 0):g} s, but {self.audio} ends at "
-                f"{decoder.seconds:.2f} s. Give offsets and durations in seconds."
+                f"{decoder.seconds:.2f} s. Give its times in seconds, or none if the file has been cut already."
             )
         return min(wanted, rest)

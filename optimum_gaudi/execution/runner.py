@@ -101,6 +101,9 @@ class Runner:
             )
         return calls[key]
 
+    def drop_inference_graphs(self) -> None:
+        self._inference = _Phase("inference", self.plan.inference_graphs)
+
     def exclusive(self) -> AbstractContextManager[Any]:
         """For one thread at a time. Calls share buffers, and on a card a capture takes in whatever any thread runs."""
         return _CARD if self.plan.is_static else _IN_USE.setdefault(self, threading.RLock())

@@ -16,6 +16,8 @@ class Ticket:
     def __init__(self) -> None:
         self.ready: deque[Any] = deque()
         """Pieces that wait for the device. Whoever makes them appends them here."""
+        self.warnings: list[str] = []
+        """A sentence on each hint that could not be used."""
 
     def pieces(self) -> Iterator[Any]:
         """All that the host must do ahead of the device, for any thread."""
@@ -40,6 +42,8 @@ class Line:
 
     rows: int
     """How many windows of a long clip fill the device."""
+    language: str | None = None
+    """The only one that the model hears, where that is known and its results do not say."""
 
     def __init__(self) -> None:
         self.counts = Counts()
@@ -49,7 +53,7 @@ class Line:
         raise NotImplementedError
 
     def ticket(self, clip: Clip, options: DecodingOptions, languages: Sequence[str], divided: bool) -> Ticket:
-        """Refuses what it cannot honour. The clip is in one of `languages`, if any are given.
+        """Refuses what would make the result wrong. The clip is in one of `languages`, if any are given.
 
         With `divided`, a short clip gets what it needs to be divided into sentences, where that changes no text.
         """

@@ -31,7 +31,7 @@ class Conv2d(OneChannelGuard, nn.Conv2d):
 
 
 def guard_one_channel_convolutions(model: nn.Module) -> None:
-    guarded = {nn.Conv1d: Conv1d, nn.Conv2d: Conv2d}
+    guarded: dict[type, type] = {nn.Conv1d: Conv1d, nn.Conv2d: Conv2d}
     for module in model.modules():
         if type(module) in guarded and _is_affected(module):
             module.__class__ = guarded[type(module)]

@@ -17,7 +17,9 @@ class CorpusArguments:
     train_split_name: str | None = option(
         None, "A split, several joined with +, or all. Default: train, or the only one."
     )
-    eval_split_name: str | None = option(None, "A split, or several joined with +. Default: test, else validation.")
+    eval_split_name: str | None = option(
+        None, "For every score. Default: validation during training, and test at its end."
+    )
     audio_column_name: str | None = option(None, "Default: file_name, audio_filepath, audio or path.")
     audio_root: str | None = option(None, "Where the audio is now, if the manifest's paths are another machine's.")
     channel: int | None = option(None, "Use only this channel, counted from 0. Default: their mean.")
@@ -55,7 +57,7 @@ class CorpusArguments:
 @dataclass(kw_only=True)
 class TranscribedCorpusArguments(CorpusArguments, AugmentationArguments):
     text_column_name: str | None = option(None, "Default: text, sentence, transcription or transcript.")
-    max_duration_in_seconds: float = option(20.0, "Leave longer clips out of training.")
+    max_duration_in_seconds: float | None = option(None, "Leave longer clips out of training. Default: 40; Whisper 30.")
     min_duration_in_seconds: float = option(0.0, "Leave shorter clips out of training.")
 
     def __post_init__(self) -> None:

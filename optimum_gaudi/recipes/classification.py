@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..checkpoints import Checkpoint, warn_of_new_weights
+from ..checkpoints import Checkpoint, check_new_weights
 from ..data.batching.loading import SpeechDataset
 from ..data.corpora.corpus import Corpus, ReadOptions
 from ..data.corpora.screening import MAX_TRAINING_SECONDS, Finding
@@ -19,9 +19,11 @@ from ..training.arguments import GaudiTrainingArguments
 from ..training.setup.fields import option
 from .arguments import CorpusArguments
 from .augmenting import AugmentationArguments
-from .clips import Clips, screened, select_clips
+from .clips import Clips
 from .lora import LoraArguments
+from .masking import spare_short_clips
 from .recipe import Labels, Recipe
+from .selection import screen, select_clips
 
 
 @dataclass
@@ -74,15 +76,20 @@ class ClassificationRecipe(Recipe):
     def select(self) -> Clips:
         data, args = self.data_args, self.args
         if data.source is not None:
-            return select_clips(self.corpus, data, self.options, args, held_out=("validation", "test"))
+            return select_clips(self.corpus, data, self.options, args, self.rules, held_out=("validation", "test"))
         if (args.do_train and not data.train_file) or (args.do_eval and not data.eval_file):
             raise UsageError("--do_train needs --train_file, and --do_eval needs --eval_file. Add the missing one.")
         train, evaluation = [], []
         if data.train_file and (args.do_train or not args.do_eval or args.eval_strategy != "no"):
-            train = self._all_of(data.train_file)[: data.max_train_samples]
+            train = self._all_of(data.train_file)
         if data.eval_file and (args.do_eval or not args.do_train):
-            evaluation = self._all_of(data.eval_file)[: data.max_eval_samples]
-        return screened(train, evaluation, evaluation if data.eval_file != data.train_file else (), data, self.options)
+            evaluation = self._all_of(data.eval_file)
+        is_held_out = data.eval_file != data.train_file
+        name = Path(data.eval_file or "").name + ("" if is_held_out else ", which was trained on")
+        clips = Clips(train, evaluation, rules=self.rules, evaluation_split=name, validation_split=name)
+        held_out = evaluation if self.rules > 1 else evaluation[: data.max_eval_samples]
+        screen(clips, held_out if is_held_out else (), data, self.options)
+        return clips
 
     def _all_of(self, file: str) -> list[Utterance]:
         clips = (corpus := Corpus.open(Path(file), self.options)).select()
@@ -96,6 +103,7 @@ class ClassificationRecipe(Recipe):
         self.frontend = self.checkpoint.or_else(self.model_args.feature_extractor_name).frontend(self.model.config)
         self.processor = self.frontend.extractor
         self.limit(clips)
+        spare_short_clips(self.model.config, clips, self.frontend)
 
     def limit(self, clips: Clips) -> None:
         longest = self.data_args.max_length_seconds
@@ -123,7 +131,7 @@ RECIPE = ClassificationRecipe
 def _load_model(checkpoint: Checkpoint, clips: Clips, arguments: ModelArguments) -> Any:
     config = checkpoint.or_else(arguments.config_name).config("classification")
     found = sorted(
-        {clip.label or "" for clip in clips.train + clips.evaluation},
+        {clip.label or "" for clip in clips.everything},
         key=lambda name: (name.isdecimal() and len(name), name),
     )
     has_head = checkpoint.port(config).has_head(config, "classification")
@@ -146,7 +154,8 @@ def _load_model(checkpoint: Checkpoint, clips: Clips, arguments: ModelArguments)
     model, missing = checkpoint.model("classification", config, new_head=not keeps_head)
     if "layer_weights" in missing:  # Some transformers releases leave it uninitialised.
         model.layer_weights.data.fill_(1 / len(model.layer_weights))
-    warn_of_new_weights([name for name in missing if not name.startswith((*model.head_layers, "layer_weights"))])
+    head_names = (*model.head_layers, "layer_weights")
+    check_new_weights(checkpoint, model, [name for name in missing if not name.startswith(head_names)])
     if arguments.freeze_feature_encoder:
         model.freeze_feature_encoder()
     return model

@@ -24,14 +24,17 @@ _SHARES = {"eval_wer": "WER", "eval_cer": "CER", "eval_accuracy": "Accuracy"}
 _LOSSES = {"loss": "Training loss", "eval_loss": "Evaluation loss"}
 
 
-def write_model_card(recipe: Any, trainer: Any, history: History, metrics: Mapping[str, float]) -> None:
+def write_model_card(recipe: Any, trainer: Any, history: History, metrics: Mapping[str, Any]) -> None:
     folder, task, base, data = recipe.output, recipe.pipeline, recipe.checkpoint.name, recipe.data_args
-    if not any("eval_loss" in row and row["step"] == trainer.state.global_step for row in history):
+    curves_split = metrics.get("validation_split", metrics.get("eval_split"))
+    is_drawn = any("eval_loss" in row and row["step"] == trainer.state.global_step for row in history)
+    if curves_split == metrics.get("eval_split") and not is_drawn:
         step = trainer.state.best_global_step if trainer.args.load_best_model_at_end else None
         history = [*history, {"step": step or trainer.state.global_step, **metrics}]
     try:
         _draw_curves(folder / _CURVES, history)
         picture = [f"![Loss and scores by step]({_CURVES})"]
+        picture += [f"The scores in the picture are on the split {_plain(curves_split)}."] if curves_split else []
     except UsageError as error:
         logger.warning("%s", error)
         picture = []
@@ -70,20 +73,27 @@ def _code(text: str) -> str:
     return f"<code>{_plain(text)}</code>" if "`" in text else f"`{printable(text)}`"
 
 
-def _results(metrics: Mapping[str, float]) -> dict[str, str]:
+def _results(metrics: Mapping[str, Any]) -> dict[str, str]:
     losses = {"train_loss": "Mean training loss", "eval_loss": "Evaluation loss"}
     results = {label: f"{metrics[name]:.2%}" for name, label in _SHARES.items() if name in metrics}
     results |= {label: f"{metrics[name]:.4g}" for name, label in losses.items() if name in metrics}
+    results |= {"Evaluation split": _plain(metrics["eval_split"])} if "eval_split" in metrics else {}
     return results | {"Evaluation clips": str(metrics.get("eval_samples", "none"))}
 
 
-def _settings(trainer: Any, metrics: Mapping[str, float]) -> dict[str, str]:
+def _settings(trainer: Any, metrics: Mapping[str, Any]) -> dict[str, str]:
     args, state = trainer.args, trainer.state
     batch = f"{args.batch_seconds:g} s" if args.batch_seconds else f"{args.per_device_train_batch_size} clips"
     best = f", the weights of step {state.best_global_step} kept" if args.load_best_model_at_end else ""
+    chosen = (
+        {"Chosen on the split": _plain(metrics["validation_split"])}
+        if args.follows_evaluation and "validation_split" in metrics
+        else {}
+    )
     return {
         "Clips": str(metrics["train_samples"]),
         "Steps": f"{state.global_step} ({state.epoch:.3g} epochs){best}",
+        **chosen,
         "Batch": f"{batch} x {args.gradient_accumulation_steps} accumulated x {args.world_size} devices",
         "Learning rate": f"{args.learning_rate:g}, {args.lr_scheduler_type.value} schedule",
         "Seed": str(args.seed),

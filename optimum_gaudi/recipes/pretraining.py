@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 from transformers import Wav2Vec2FeatureExtractor
 
 from ..adapter import adapt_model
-from ..checkpoints import warn_of_new_weights
+from ..checkpoints import check_new_weights
 from ..compat import unpartitioned
 from ..data.batching.loading import SpeechDataset
 from ..data.corpora.corpus import ReadOptions
@@ -24,8 +24,10 @@ from ..ops.precision import full_precision
 from ..training.arguments import GaudiTrainingArguments
 from ..training.setup.fields import option
 from .arguments import CorpusArguments
-from .clips import Clips, out_of_bounds, select_clips
+from .clips import Clips
+from .limits import too_short
 from .recipe import Labels, Recipe
+from .selection import select_clips
 
 # That of the wav2vec 2.0 paper.
 _OPTIMIZER = {
@@ -74,7 +76,7 @@ class ModelArguments:
 @dataclass
 class DataArguments(CorpusArguments):
     max_duration_in_seconds: float = option(15.0, "Longer recordings are cut into equal pieces of at most this length.")
-    min_duration_in_seconds: float = option(1.0, "Leave shorter clips out of training.")
+    min_duration_in_seconds: float | None = option(None, "Leave shorter clips out of training. Default: 1.")
     validation_split_percentage: float = option(1.0, "Hold out this share of the clips, if no split is held out.")
 
     def __post_init__(self) -> None:
@@ -100,12 +102,23 @@ class PretrainingRecipe(Recipe):
     def select(self) -> Clips:
         data, args, share = self.data_args, self.args, self.data_args.validation_split_percentage / 100
         clips = select_clips(
-            self.corpus, data, self.options, args, held_out=("validation", "test"), may_lack_held_out=share > 0
+            self.corpus,
+            data,
+            self.options,
+            args,
+            self.rules,
+            held_out=("validation", "test"),
+            may_lack_held_out=share > 0,
         )
-        clips.leave_out(out_of_bounds(clips.train, data, longest=float("inf")))
+        if data.min_duration_in_seconds is None:
+            remedy = "Set --min_duration_in_seconds: lower to train on them, or the same to do without."
+            clips.leave_out_unasked(too_short(clips.train, 1.0), remedy)
+        else:
+            clips.leave_out(too_short(clips.train, data.min_duration_in_seconds))
         if share and not clips.evaluation and len(clips.train) > 1 and (args.do_eval or not args.do_train):
             count = max(round(share * len(clips.train)), 1)
             clips.train, clips.evaluation = clips.train[:-count], clips.train[-count:]
+            clips.evaluation_split = clips.validation_split = f"of the last {count} clips"
             logger.info("The corpus has no held-out split, so its last %d clips are held out.", count)
         return clips
 
@@ -120,7 +133,7 @@ class PretrainingRecipe(Recipe):
             self.processor = Wav2Vec2FeatureExtractor(return_attention_mask=config.feat_extract_norm == "layer")
         else:
             self.model, missing = self.checkpoint.model("pretraining", config)
-            warn_of_new_weights(missing)
+            check_new_weights(self.checkpoint, self.model, missing)
             self.processor = self.checkpoint.feature_extractor()
         self.frontend, self._warn_once = port.frontend(config, self.processor), cache(logger.warning)
         self._sums = {phase: torch.zeros(4, device=self.args.device) for phase in ("training", "evaluation")}

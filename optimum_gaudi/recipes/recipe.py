@@ -22,16 +22,17 @@ from ..log import logger
 from ..models.frontend import Frontend
 from ..training.batches.planned import plan_dataset
 from ..training.batches.task import Task
-from ..training.checkpoints.store import checkpoints_in, explained_if_unwritable
+from ..training.checkpoints.store import checkpoints_in, explained_if_unwritable, record_to_resume
 from ..training.trainer import GaudiTrainer, trainer_for
 from .augmenting import AugmentationArguments
-from .clips import Clips, select_clips
+from .clips import RULES, Clips
 from .lora import with_lora
 from .model_card import write_model_card
 from .output_folder import check_output_folder, forget_earlier_run
+from .selection import select_clips
 
 Labels = Sequence[Sequence[int]]
-_SAMPLES_SHOWN = 3
+_SAMPLES_SHOWN, _RULES_KEY = 3, "rules for clips"
 # These decide which parameters there are and which of them train, so the optimizer's state belongs to them.
 _STRUCTURE = (
     *("freeze_feature_encoder", "freeze_encoder", "lora_rank", "lora_target_modules", "target_language"),
@@ -50,8 +51,6 @@ class Recipe(Task):
     """Flags that `finetune` sets to None, so that `build` chooses. The recipe's own command keeps their defaults."""
     pipeline: str | None = None
     """transformers' name for the one that runs the result."""
-    screens_evaluation = False
-    """Whether `misfits` cannot be evaluated either."""
     model: Any
     processor: Any
     frontend: Frontend
@@ -67,8 +66,16 @@ class Recipe(Task):
         with self.args.main_process_first(desc="reading the corpus"):  # One download, not one per rank.
             return Corpus.open(self.data_args.source, self.options)
 
+    @cached_property
+    def rules(self) -> int:
+        """The version of the rules for clips: that of the run which is resumed, if this package began it."""
+        record = record_to_resume(self.output, self.args.resume_from_checkpoint)
+        if (rules := record.get("flags", {}).get(_RULES_KEY, 1) if record else RULES) < RULES:
+            logger.info("An earlier release began this run, so it keeps that release's choice of clips and splits.")
+        return rules
+
     def select(self) -> Clips:
-        return select_clips(self.corpus, self.data_args, self.options, self.args)
+        return select_clips(self.corpus, self.data_args, self.options, self.args, self.rules)
 
     def limit(self, clips: Clips) -> None:
         """Leave out the clips whose length does not suit `frontend` or the flags."""
@@ -89,6 +96,10 @@ class Recipe(Task):
     def misfits(clips: Sequence[Utterance], labels: Labels, frontend: Frontend) -> Iterator[Finding]:
         """The clips that the model cannot learn from."""
         return iter(())
+
+    def leave_out_misfits(self, clips: Clips, labels: Mapping[int, Sequence[int]]) -> None:
+        """`labels` are by each clip's `id()`."""
+        clips.leave_out(self.misfits(clips.train, [labels[id(clip)] for clip in clips.train], self.frontend))
 
     def suits(self, dataset: SpeechDataset, speed: float) -> Sequence[bool]:
         """Whether each clip can still be learnt when it is played so fast."""
@@ -115,6 +126,9 @@ class Recipe(Task):
         goes_on = self.args.resume_from_checkpoint and not flags.get("--lora_rank") and base in map(Path.resolve, own)
         if self.model_args.model_name_or_path and not goes_on:
             flags[BASE_WEIGHTS] = self.checkpoint.weights_digest()
+        flags[_RULES_KEY] = self.rules
+        if self.args.follows_evaluation:  # Scores of two splits cannot be ranked together.
+            flags["the validation split"] = self._clips.validation_split
         return flags | (self.data_args.augmentation_flags() if self._augments else {})
 
     @property
@@ -124,13 +138,19 @@ class Recipe(Task):
     def on_bad_clip(self, clip: Any, problem: str) -> None:
         self._clips.report_late(self.output, clip, problem)
 
-    def run(self) -> dict[str, float]:
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Mapping[str, float], **kwargs: Any) -> None:
+        prefix = "test" if "test_loss" in metrics else "eval"
+        split = self._clips.evaluation_split if prefix == "test" else self._clips.validation_split
+        scores = ", ".join(f"{name} {metrics[f'{prefix}_{name}']:.4g}" for name in (*self.metric_names, "loss"))
+        logger.info("After step %d, on the split %s: %s.", state.global_step, split, scores)
+
+    def run(self) -> dict[str, Any]:
         """Train and evaluate as the arguments say. Returns the metrics that all_results.json also holds."""
         check_writable_folder(self.output, "--output_dir")
         with sole_writer(self.output / ".lock", self.output) if self.args.process_index == 0 else nullcontext():
             return self._run()
 
-    def _run(self) -> dict[str, float]:
+    def _run(self) -> dict[str, Any]:
         args = self.args
         check_output_folder(self.output, args.overwrite_output_dir, args.resume_from_checkpoint)
         self._clips = self.select()
@@ -138,23 +158,25 @@ class Recipe(Task):
         self.build(self._clips)
         if not self.frontend.has_fixed_window and self._clips.train:
             self.frontend.extractor.return_attention_mask = True  # As in training, so that stock pads as we did.
-        train_set, eval_set = self._datasets(self._clips)
+        train_set, eval_set, validation_set = self._datasets(self._clips)
         trainer = None
         if not self.data_args.preprocessing_only:
             model = with_lora(self.model, self.model_args, args.is_sharded)
-            datasets = {"train_dataset": train_set, "eval_dataset": eval_set}
+            datasets = {"train_dataset": train_set, "eval_dataset": validation_set or eval_set}
             trainer = trainer_for(self, args, model=model, processing_class=self.processor, **datasets)
         self._clips.report(self.output if args.should_save else None)
-        return {} if trainer is None else self._train_and_evaluate(trainer)
+        return {} if trainer is None else self._train_and_evaluate(trainer, eval_set)
 
     def _datasets(self, clips: Clips) -> list[SpeechDataset | None]:
-        everything = clips.train + clips.evaluation
+        everything = clips.everything
         labels = dict(zip(map(id, everything), self.label(everything), strict=True))
-        screened = everything if self.screens_evaluation else clips.train
-        misfits = self.misfits(screened, [labels[id(clip)] for clip in screened], self.frontend)
-        clips.leave_out(misfits, of_evaluation_too=self.screens_evaluation)
+        self.leave_out_misfits(clips, labels)
         datasets = []
-        for phase, part in (("Training", clips.train), ("Evaluation", clips.evaluation)):
+        for phase, part in (
+            ("Training", clips.train),
+            ("Evaluation", clips.evaluation),
+            ("Validation", clips.validation),
+        ):
             dataset = self.dataset(part, [labels[id(clip)] for clip in part]) if part else None
             if dataset is not None and part is clips.train and self.options.needs == "text":
                 dataset = replace(dataset, whole_only=True)
@@ -169,8 +191,8 @@ class Recipe(Task):
             logger.warning("The corpus has no held-out test or validation split, so this run is not evaluated.")
         return datasets
 
-    def _train_and_evaluate(self, trainer: GaudiTrainer) -> dict[str, float]:
-        args, output, metrics = self.args, self.output, dict[str, float]()
+    def _train_and_evaluate(self, trainer: GaudiTrainer, eval_set: SpeechDataset | None) -> dict[str, Any]:
+        args, output, clips, metrics = self.args, self.output, self._clips, dict[str, Any]()
         if trainer.train_dataset is not None:
             if not args.resume_from_checkpoint and args.should_save:
                 forget_earlier_run(output, keep=Path(self.checkpoint.name))
@@ -181,8 +203,14 @@ class Recipe(Task):
                 trainer.save_metrics("train", metrics)
                 trainer.save_state()
         history = list(trainer.state.log_history)
-        if trainer.eval_dataset is not None:
-            scores = trainer.evaluate() | {"eval_samples": len(trainer.eval_dataset)}
+        if eval_set is not None:
+            # Under another prefix, so that no log or curve takes it for one more score on validation.
+            prefix = "test" if clips.validation else "eval"
+            scores = trainer.evaluate(eval_set, metric_key_prefix=prefix)
+            scores = {name.replace(f"{prefix}_", "eval_", 1): value for name, value in scores.items()}
+            scores["eval_split"] = clips.evaluation_split
+            if trainer.train_dataset is not None and args.eval_strategy != "no":
+                scores["validation_split"] = clips.validation_split
             trainer.save_metrics("eval", scores)
             metrics |= scores
         if trainer.train_dataset is not None and args.should_save:

@@ -11,7 +11,13 @@ from ..log import logger
 from ..printable import printable
 
 _LONGEST_MESSAGE = 500
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 
 
 class Refusal(Exception):

@@ -5,9 +5,10 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..errors import some_of
 from ..inference.options import DecodingOptions
 from .errors import Refusal
 
@@ -15,6 +16,7 @@ _FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
 _LISTS = ("languages", "keywords", "hotwords", "timestamp_granularities")
 _SINGLE = ("language", "prompt", "response_format", "temperature", "stream", "chunking_strategy")
 _WITHOUT_EFFECT = ("model", "user", "file")
+_OPEA_FIELDS = ("language", "prompt", "model")
 _NO_SPEAKERS = "This server does not tell speakers apart."
 _WHY_NOT = {
     "include": "This server gives no log probabilities of tokens. verbose_json has those of segments.",
@@ -34,6 +36,8 @@ class Ask:
     wants_words: bool = False
     wants_segments: bool = True
     is_translation: bool = False
+    warnings: list[str] = field(default_factory=list)
+    """A sentence on each hint that could not be used."""
 
     @classmethod
     def of(cls, fields: Iterable[tuple[str, Any]], defaults: DecodingOptions, is_translation: bool) -> "Ask":
@@ -66,17 +70,19 @@ class Ask:
         return cls(options, languages, format, streams, wants_words, grains != {"word"}, is_translation)
 
 
-def opea_request(body: bytes) -> tuple[bytes, list[tuple[str, str]]]:
-    """The audio, and the other fields."""
+def opea_request(body: bytes, defaults: DecodingOptions) -> tuple[bytes, Ask]:
+    """The audio, and the rest. OPEA's applications pass on whatever fields their own request had."""
     try:
         fields = json.loads(body)
         text = "".join(fields.pop("audio").split())
         audio = base64.b64decode(re.sub(r"^data:[^,]{0,100},", "", text), validate=True)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Refusal('Send JSON of the form {"audio": "<an audio file in base64>"}.', "audio") from None
-    if fields.keys() - {"language", "prompt", "model"}:
-        raise Refusal("Beside audio, this route takes only language and prompt. Use /v1/audio/transcriptions.")
-    return audio, [(name, value) for name, value in fields.items() if value is not None]
+    given = {name: value for name, value in fields.items() if value not in (None, "", [])}
+    ask = Ask.of([(name, value) for name, value in given.items() if name in _OPEA_FIELDS], defaults, False)
+    if unused := [ascii(name[:50]) for name in given if name not in _OPEA_FIELDS]:
+        ask.warnings.append(f"This route takes only audio, language and prompt, so it did not use {some_of(unused)}.")
+    return audio, ask
 
 
 def _grouped(fields: Iterable[tuple[str, Any]]) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""What every request passes before its body is read: the key and the limits. It also ends one whose client has left."""
+"""What every request passes before its body is read: access and the limits. It also ends one whose client has left."""
 
 import asyncio
 import hashlib
@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .errors import Refusal
 from .metrics import Metrics
 from .settings import Settings
+from .sites import check_host, check_origin
 
 _OPEN_PATHS = ("/health", "/metrics")
 _CLIENT_LEFT = 499
@@ -30,8 +31,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, is_work = _Exchange(receive, send, self._settings), scope["method"] == "POST"
         try:
-            if scope["path"] not in _OPEN_PATHS:
-                self._check_key(Headers(scope=scope))
+            self._check_access(Headers(scope=scope), scope["path"])
             if is_work:
                 await self._admit(scope, exchange)
             else:
@@ -45,13 +45,14 @@ class Gate:
             if status == 200:
                 self._metrics.latency.observe(time.perf_counter() - exchange.started)
 
-    def _check_key(self, headers: Headers) -> None:
+    def _check_access(self, headers: Headers, path: str) -> None:
+        """The key opens the server to anyone, under any name."""
         if (key := self._settings.api_key) is None:
+            check_host(headers, self._settings)
+        elif _has_key(headers, key):
             return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        # Digests, so that not even the key's length shows.
-        digests = (hashlib.sha256(each.encode()).digest() for each in (given.strip(), key))
-        if not (hmac.compare_digest(*digests) and scheme.lower() == "bearer"):
+        check_origin(headers, self._settings)
+        if key is not None and path not in _OPEN_PATHS:
             message = "The API key is wrong or missing. Send it as 'Authorization: Bearer KEY'."
             raise Refusal(message, status=401, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
 
@@ -76,6 +77,13 @@ class Gate:
                 route.cancel()
                 watch.cancel()
                 await asyncio.gather(route, watch, return_exceptions=True)
+
+
+def _has_key(headers: Headers, key: str) -> bool:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    # Digests, so that not even the key's length shows.
+    digests = (hashlib.sha256(each.encode()).digest() for each in (given.strip(), key))
+    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
 
 
 class _Exchange:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 
 from ..data.utterance import Utterance
 from ..inference.jobs.formats import as_written, cues, render
+from ..inference.sharing import Line
 from ..inference.transcript import Segment, Transcript, join_words
 from ..models.whisper.prompts import name_of_code
 from .fields import Ask
@@ -20,35 +21,39 @@ _ENDS_A_SENTENCE = regex.compile(r"[.?!\u3002\uff1f\uff01\u0964\u061f][\p{Pe}\p{
 _NEUTRAL = {"temperature": 0.0, "avg_logprob": 0.0, "compression_ratio": 1.0, "no_speech_prob": 0.0}
 
 
-def reply(ask: Ask, clip: Utterance, transcript: Transcript, tokens_of: Callable[[str], list[int]]) -> Response:
+def reply(ask: Ask, clip: Utterance, transcript: Transcript, line: Line) -> Response:
     if ask.format in ("text", "srt", "vtt"):
         text = render("txt" if ask.format == "text" else ask.format, clip, None, transcript)
-        return Response(text, headers=headers_for(clip), media_type="text/vtt" if ask.format == "vtt" else "text/plain")
+        return Response(
+            text, headers=headers_for(ask, clip), media_type="text/vtt" if ask.format == "vtt" else "text/plain"
+        )
     body: dict[str, Any] = {"text": transcript.text}
     if ask.format == "verbose_json":
-        body |= _verbose(ask, transcript, tokens_of)
+        body |= _verbose(ask, transcript, line)
     elif transcript.language and not ask.is_translation:
         body["languages"] = [{"code": transcript.language}]
     if not ask.is_translation:
         body["usage"] = {"type": "duration", "seconds": math.ceil(transcript.duration)}
-    return JSONResponse(body | warnings_of(clip), headers=headers_for(clip))
+    return JSONResponse(body | warnings_of(ask, clip), headers=headers_for(ask, clip))
 
 
-def warnings_of(clip: Utterance) -> dict[str, list[str]]:
-    return {"warnings": list(clip.repairs.values())} if clip.repairs else {}
+def warnings_of(ask: Ask, clip: Utterance) -> dict[str, list[str]]:
+    warnings = [*clip.repairs.values(), *ask.warnings]
+    return {"warnings": warnings} if warnings else {}
 
 
-def headers_for(clip: Utterance) -> dict[str, str]:
-    return {"x-audio-warnings": json.dumps(list(clip.repairs.values()))} if clip.repairs else {}
+def headers_for(ask: Ask, clip: Utterance) -> dict[str, str]:
+    warnings = warnings_of(ask, clip).get("warnings")
+    return {"x-audio-warnings": json.dumps(warnings)} if warnings else {}
 
 
 def event(body: dict[str, Any]) -> str:
     return f"data: {json.dumps(body)}\n\n"
 
 
-def _verbose(ask: Ask, transcript: Transcript, tokens_of: Callable[[str], list[int]]) -> dict[str, Any]:
+def _verbose(ask: Ask, transcript: Transcript, line: Line) -> dict[str, Any]:
     is_english = ask.options.task == "translate" or (transcript.segments is not None and not transcript.language)
-    language = "en" if is_english else transcript.language or ask.options.language or (*ask.languages, "unknown")[0]
+    language = "en" if is_english else transcript.language or line.language or "unknown"
     body: dict[str, Any] = {
         "task": ask.options.task or "transcribe",
         "language": name_of_code(language),
@@ -58,7 +63,7 @@ def _verbose(ask: Ask, transcript: Transcript, tokens_of: Callable[[str], list[i
     if ask.wants_segments:
         body["segments"] = [
             {"id": number, "seek": 0, "start": round(segment.start, 3), "end": round(segment.end, 3)}
-            | {"text": f" {segment.text}", "tokens": tokens_of(f" {segment.text}"), **_NEUTRAL, **vars(segment)}
+            | {"text": f" {segment.text}", "tokens": line.tokens_of(f" {segment.text}"), **_NEUTRAL, **vars(segment)}
             for number, segment in enumerate(_segments(transcript))
         ]
     if ask.wants_words:

@@ -11,11 +11,12 @@ from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from ..data.audio.blocks import DAMAGED, TRUNCATED
 from ..data.audio.decoders import AudioError
 from ..data.audio.held import HeldAudio
-from ..data.audio.blocks import DAMAGED, TRUNCATED
 from ..data.utterance import Utterance
 from ..inference.options import DecodingOptions
 from ..inference.sharing import Line, Ticket
@@ -47,6 +48,9 @@ class Routes:
         app.post("/v1/asr")(self._opea)
         app.add_exception_handler(HTTPException, lambda _, error: Refusal.of(error).response())
         app.add_middleware(Gate, settings, self.metrics, lambda: self.is_ready)
+        if settings.origins:  # Outside the gate: a browser asks first, and without the key.
+            anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
+            app.add_middleware(CORSMiddleware, allow_origins=settings.origins, **anything)  # type: ignore[arg-type]
 
     @property
     def is_ready(self) -> bool:
@@ -59,7 +63,7 @@ class Routes:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self) -> dict[str, Any]:
-        return {"object": "list", "data": [await self._model(self._settings.model)]}
+        return {"object": "list", "data": [await self._model(self._settings.model_name)]}
 
     async def _model(self, name: str) -> dict[str, Any]:
         """Every name means the one model."""
@@ -74,16 +78,16 @@ class Routes:
         events = self._events(request, ask, clip)
         first = await anext(events)  # The status waits for it, so that bad audio is a 400 in a stream too.
         if ask.streams:
-            stream = _stream(clip, first, events)
+            stream = _stream(ask, clip, first, events)
             return StreamingResponse(
-                stream, 200, {"cache-control": "no-cache", **headers_for(clip)}, "text/event-stream"
+                stream, 200, {"cache-control": "no-cache", **headers_for(ask, clip)}, "text/event-stream"
             )
-        return await asyncio.to_thread(reply, ask, clip, first, self.worker.line.tokens_of)
+        return await asyncio.to_thread(reply, ask, clip, first, self.worker.line)
 
     async def _opea(self, request: Request) -> Response:
-        audio, fields = await asyncio.to_thread(opea_request, await request.body())
-        transcript = await anext(self._events(request, Ask.of(fields, self._defaults, False), clip := _clip_of(audio)))
-        return JSONResponse({"asr_result": transcript.text} | warnings_of(clip), headers=headers_for(clip))
+        audio, ask = await asyncio.to_thread(opea_request, await request.body(), self._defaults)
+        transcript = await anext(self._events(request, ask, clip := _clip_of(audio)))
+        return JSONResponse({"asr_result": transcript.text} | warnings_of(ask, clip), headers=headers_for(ask, clip))
 
     async def _events(self, request: Request, ask: Ask, clip: Utterance) -> AsyncIterator[Any]:
         """Pieces of text if it streams, and then the transcript."""
@@ -110,7 +114,9 @@ class Routes:
                 f"The audio is {clip.duration:.1f} s long, and the limit is {limit:g} s. "
                 "Send it in parts, or raise --max_audio_seconds."
             )
-        return line.ticket(clip, ask.options, ask.languages, ask.format == "verbose_json" and ask.wants_segments)
+        ticket = line.ticket(clip, ask.options, ask.languages, ask.format == "verbose_json" and ask.wants_segments)
+        ask.warnings.extend(ticket.warnings)
+        return ticket
 
 
 def _clip_of(content: bytes) -> Utterance:
@@ -118,7 +124,7 @@ def _clip_of(content: bytes) -> Utterance:
     return Utterance(_NAME, HeldAudio(content, _NAME))
 
 
-async def _stream(clip: Utterance, item: Any, events: AsyncIterator[Any]) -> AsyncIterator[str]:
+async def _stream(ask: Ask, clip: Utterance, item: Any, events: AsyncIterator[Any]) -> AsyncIterator[str]:
     told = 0
     try:
         while isinstance(item, str):
@@ -129,5 +135,5 @@ async def _stream(clip: Utterance, item: Any, events: AsyncIterator[Any]) -> Asy
         return
     if rest := item.text[told:]:
         yield event({"type": "transcript.text.delta", "delta": rest})
-    yield event({"type": "transcript.text.done", "text": item.text} | warnings_of(clip))
+    yield event({"type": "transcript.text.done", "text": item.text} | warnings_of(ask, clip))
     yield "data: [DONE]\n\n"

@@ -1,6 +1,5 @@
 """A server from its start to its end. HTTP has a thread of its own, and the caller's thread owns the device."""
 
-import ipaddress
 import signal
 import socket
 import threading
@@ -18,7 +17,7 @@ from ..inference.whisper.engine import WhisperEngine
 from ..inference.whisper.line import WhisperLine
 from ..log import logger
 from .routes import Routes
-from .settings import KEY_VARIABLE, Settings
+from .settings import Settings
 from .worker import Worker
 
 _LINES: dict[type, Any] = {CTCEngine: CTCLine, WhisperEngine: WhisperLine}
@@ -32,8 +31,6 @@ class Service:
         self.routes, self._socket = Routes(settings, defaults), _listen(settings.host, settings.port)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
-            logger.warning("Whoever reaches %s can use it. Set %s or --api_key.", self.url, KEY_VARIABLE)
         # No access log: a client may put its key into the address.
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "access_log": False, "log_level": "warning"}
         self._http = uvicorn.Server(uvicorn.Config(self.routes.app, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **options))

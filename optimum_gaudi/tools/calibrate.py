@@ -1,12 +1,15 @@
 """Writing a checkpoint that is measured for FP8, and reporting what FP8 costs it."""
 
+import glob
+import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from ..backends import select_backend
-from ..data.corpora.corpus import Corpus, ReadOptions
+from ..data.corpora.corpus import ALL, Corpus, ReadOptions
 from ..data.utterance import Utterance
 from ..errors import UsageError, first_line
 from ..execution.fp8.measurements import FILE, Measurements
@@ -50,10 +53,7 @@ def calibrate(
     job = Job(evenly_spaced(corpus.select(split), clips))
     corpus.report(whole=corpus.splits_in(split) is None)
 
-    with (
-        sole_writer(output.with_name(f".{output.name}.lock"), output),
-        tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch,
-    ):
+    with sole_writer(output.with_name(f".{output.name}.lock"), output), _scratch_beside(output) as scratch:
         draft = Path(scratch, "model")
         _save(Transcriber.from_pretrained(model, device="cpu", dtype="float32", language=language), draft, output)
         # From the copy, so that what is measured is what was saved.
@@ -69,7 +69,20 @@ def calibrate(
         if output.exists():
             output.rmdir()
         draft.rename(output)
-    return {"output": str(output)} | _layers(measurements, fp8_target) | _rates(job.clips, plain, narrow, language)
+    return (
+        {"output": str(output), "split": split or ALL}
+        | _layers(measurements, fp8_target)
+        | _rates(job.clips, plain, narrow, language)
+    )
+
+
+def _scratch_beside(output: Path) -> AbstractContextManager[str]:
+    """A hidden folder. Those of killed runs go first, which is safe while this run holds the lock."""
+    prefix = f".{output.name}."
+    for folder in output.parent.glob(glob.escape(prefix) + 8 * "[a-z0-9_]"):
+        if folder.is_dir() and {each.name for each in folder.iterdir()} <= {"model"}:
+            shutil.rmtree(folder)
+    return tempfile.TemporaryDirectory(prefix=prefix, dir=output.parent)
 
 
 def _save(transcriber: Transcriber, draft: Path, output: Path) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import fields
 from types import SimpleNamespace
@@ -16,13 +15,15 @@ from ..data.batching.threads import available_cores
 from ..data.corpora import screening
 from ..data.corpora.corpus import NoCorpusError
 from ..data.corpora.screening import Finding, without
-from ..data.text.vocabulary import LabelEncoder, list_characters
+from ..data.text.vocabulary import LabelEncoder
 from ..data.utterance import Utterance
 from ..errors import UsageError, check_at_least
 from ..log import logger
 from ..models.frontend import Frontend
 from ..recipes import recipe_for
-from ..recipes.clips import NoClipLeftError, beyond_the_window
+from ..recipes.clips import TooFewClipsError
+from ..recipes.ctc.model import outside_the_vocabulary
+from ..recipes.limits import beyond_the_window
 
 _HISTOGRAM_EDGES = (0, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600, float("inf"))
 _TASKS = {"train-classifier": "classification", "pretrain": "pretraining"}
@@ -54,7 +55,8 @@ def check(flags: Any) -> dict[str, Any]:
     if command == "finetune" and checkpoint:
         findings += recipe.misfits(usable, recipe.draft_labels(checkpoint, usable), frontend)
         if checkpoint.port().recognition_task == "ctc" and checkpoint.has_vocabulary():
-            findings += _outside_the_vocabulary(usable, LabelEncoder(checkpoint.tokenizer()), unknown)
+            findings += outside_the_vocabulary(usable, encoder := LabelEncoder(checkpoint.tokenizer()))
+            unknown = encoder.coverage((clip.text or "" for clip in usable), (clip.language for clip in usable)).unknown
 
     by_split: dict[str, list[float]] = {}
     for clip in readable:
@@ -119,7 +121,12 @@ def _unbuilt(kind: Any, flags: Any) -> Any:
         **{f.name: given[f.name] for f in fields(kind.arguments[1]) if given.get(f.name) is not None}
     )
     model = SimpleNamespace(model_name_or_path=flags.model, config_name="", cache_dir=None)
-    phases = {"do_train": flags.split is not None, "do_eval": False, "eval_strategy": "no"}
+    phases = {
+        "do_train": flags.split is not None,
+        "do_eval": False,
+        "eval_strategy": "no",
+        "resume_from_checkpoint": None,
+    }
     return kind(model, data, SimpleNamespace(**phases, output_dir="", main_process_first=lambda desc: nullcontext()))
 
 
@@ -129,12 +136,12 @@ def _plan(recipe: Any, checkpoint: Checkpoint | None, flags: Any) -> tuple[Bucke
     try:
         clips = recipe.select()
         recipe.limit(clips)
-        labels = recipe.draft_labels(checkpoint, clips.train)
-        labels_of = dict(zip(map(id, clips.train), labels, strict=True))
-        clips.leave_out(recipe.misfits(clips.train, labels, recipe.frontend) if checkpoint else ())
+        labels_of = dict(zip(map(id, clips.everything), recipe.draft_labels(checkpoint, clips.everything), strict=True))
+        if checkpoint:
+            recipe.leave_out_misfits(clips, labels_of)
         train, labels, left_out = clips.train, [labels_of[id(clip)] for clip in clips.train], clips.left_out
-    except NoClipLeftError as error:
-        logger.warning("%s", error)
+    except TooFewClipsError as error:
+        logger.warning("Training would stop: %s", error)
         labels, left_out = [], error.findings
     except UsageError as error:
         recipe.corpus.report(whole=True)
@@ -142,12 +149,3 @@ def _plan(recipe: Any, checkpoint: Checkpoint | None, flags: Any) -> tuple[Bucke
     rows = 0 if flags.batch_seconds else flags.per_device_train_batch_size
     plan = recipe.dataset(train, labels).plan(rows, flags.batch_seconds, flags.max_graphs)
     return plan, sum("_duration_in_seconds" in finding.problem for finding in left_out)
-
-
-def _outside_the_vocabulary(clips: Sequence[Utterance], encoder: LabelEncoder, total: Counter[str]) -> list[Finding]:
-    findings = []
-    for clip in clips:
-        if unknown := encoder.coverage([clip.text or ""], [clip.language]).unknown:
-            total += unknown
-            findings.append(Finding(clip, "with characters outside the vocabulary", f"{list_characters(unknown)}."))
-    return findings

@@ -124,6 +124,12 @@ class GaudiTrainingArguments(LegacyArguments):
         launched = (environment_switch(name) for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"))
         return bool(self.fsdp or self.deepspeed or any(launched))
 
+    @property
+    def follows_evaluation(self) -> bool:
+        """Whether the scores during training decide which weights are kept, or the learning rate."""
+        follows_scores = self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
+        return self.load_best_model_at_end or self.save_strategy == "best" or follows_scores
+
     def _settle_checkpoint_fields(self) -> None:
         resume = self.resume_from_checkpoint
         self.resume_from_checkpoint = {"true": True, "false": None}.get(str(resume).lower(), resume)  # type: ignore[assignment]

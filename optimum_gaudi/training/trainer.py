@@ -151,7 +151,7 @@ class GaudiTrainer(Trainer):
         if self.control.should_training_stop:
             return [], None
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        batches = self._checkpoints.with_placeholders(batches)
+        batches = self._checkpoints.with_placeholders(list(map(self._batches.with_mask, batches)))
         self._gradients.weigh(batches, self._batches)
         return batches, count
 

@@ -133,9 +133,9 @@ def test_any_code_page_is_read_once_it_is_named(tmp_path, files, encoding, text)
 SENTENCES = {
     ("cp1250", "iso8859_2", "cp852"): ["Děkuji přijdu večer", "Zítra bude pršet", "Dziękuję, przyjdę", "Dobrý den"],
     ("cp1252", "mac_roman", "cp850"): ["Où est passé l'élève", "Die Straße ist gesperrt", "Mañana", "Perché non è qui"],
-    ("cp1254",): ["Teşekkürler, akşam geleceğim", "Günaydın, nasılsınız", "Yarın yağmur yağacak"],
+    ("cp1254",): ["Teşekkürler, akşam geleceğim", "Günaydın, nasılsınız", "Yarın yağmur yağacak"],  # noqa: RUF001
     ("cp1257",): ["Ačiū, ateisiu vakare", "Rytoj lis visą dieną", "Mans brālis strādā slimnīcā"],
-    ("cp1251", "koi8_r", "mac_cyrillic"): ["Спасибо, приду вечером", "Завтра весь день будет дождь", "Я дома"],  # noqa: RUF001
+    ("cp1251", "koi8_r", "mac_cyrillic"): ["Спасибо, приду вечером", "Завтра весь день будет дождь", "Я дома"],
     ("cp1253", "iso8859_7"): ["Άνοιξε το βιβλίο", "Αύριο θα βρέχει"],
     ("gbk",): ["今天天气很好", "我们去公园散步吧", "这张票多少钱"],
     ("cp932", "euc_jp"): ["ありがとう、夜に行きます", "明日は雨です", "本は机の上です"],

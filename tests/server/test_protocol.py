@@ -2,6 +2,7 @@
 
 import base64
 import json
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -14,9 +15,11 @@ from openai.types.audio import (
     Translation,
     TranslationVerbose,
 )
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from optimum_gaudi.cli import main
 from optimum_gaudi.inference.ctc.line import _is_same
+from optimum_gaudi.models.whisper.prompts import code_of
 
 from .servers import ROUTE, noise
 
@@ -119,6 +122,7 @@ def test_a_ctc_model_ignores_temperature_and_language_and_has_neutral_figures(ct
     audio = noise(2)
     result = ctc.transcribe(audio, temperature=0.7, language="fr", response_format="verbose_json")
     assert result.text == ctc.transcribe(audio).text
+    assert result.language == "unknown" and "takes no language" in result.warnings[0]
     first = result.segments[0]
     assert (first.temperature, first.avg_logprob, first.compression_ratio, first.no_speech_prob) == (0, 0, 1, 0)
 
@@ -130,8 +134,40 @@ def test_a_ctc_models_keywords_are_its_hotwords_for_one_request(ctc, command):
     audio = noise(6)
     assert ctc.transcribe(audio, keywords=["the", "a b"]).text == text("--hotwords", "the", "a b") != text()
     assert ctc.transcribe(audio).text == text()
-    with pytest.raises(openai.BadRequestError, match="cannot spell the hotword 'R2'"):
-        ctc.transcribe(audio, keywords=["R2"])
+    partly = ctc.transcribe(audio, keywords=["the", "R2", "a b"])
+    assert partly.text == text("--hotwords", "the", "a b") and "cannot spell 'R2'" in partly.warnings[0]
+
+
+def test_a_ctc_model_answers_despite_a_prompt_and_says_that_it_was_not_used(ctc):
+    plain, prompted = ctc.transcribe(noise(2)), ctc.post(noise(2), prompt="Dear", response_format="text")
+    assert prompted.text.strip() == plain.text and "takes no prompt" in prompted.headers["x-audio-warnings"]
+    assert "warnings" not in plain.model_extra
+
+
+def test_of_a_long_prompt_the_end_counts(whisper, command, tiny_whisper):
+    """The tiny model has a token for each byte."""
+    most = json.loads((tiny_whisper / "config.json").read_text())["max_target_positions"] // 2 - 1
+    audio, end = noise(1.5), ("Hm,so" * most)[: most - 1]
+    expected = json.loads(command("whisper", audio, "--format", "jsonl", "--prompt", end))["text"]
+    result = whisper.transcribe(audio, prompt="a b " * 5000 + end)
+    assert result.text == expected != whisper.transcribe(audio).text and "start was left out" in result.warnings[0]
+
+
+def test_a_candidate_language_that_whisper_lacks_is_passed_over(whisper):
+    result = whisper.transcribe(noise(1), languages=["tlh", "de"])
+    assert result.languages[0].code == "de" and "'tlh'" in result.warnings[0]
+
+
+def test_iso_codes_find_whispers_own():
+    config = SimpleNamespace(lang_to_id={f"<|{code}|>": id for id, code in enumerate(LANGUAGES)})
+    assert [code_of(each, config) for each in ("jv", "jv-ID", "nb_NO", "fil", "de")] == ["jw", "jw", "no", "tl", "de"]
+    assert _is_same("jv", "jav")
+
+
+def test_opeas_route_passes_over_the_other_fields_of_its_applications(ctc):
+    fields = {"audio": base64.b64encode(noise(2)).decode(), "video": "AAAA", "text": None}
+    result = ctc.http.post("/v1/asr", json=fields).json()
+    assert result["asr_result"] == ctc.transcribe(noise(2)).text and result["warnings"][0].endswith("use 'video'.")
 
 
 def test_an_mms_adapter_knows_its_language_by_any_name():
@@ -141,14 +177,13 @@ def test_an_mms_adapter_knows_its_language_by_any_name():
 
 def test_models(ctc, checkpoint):
     (model,) = ctc.http.get("/v1/models").json()["data"]
-    assert Model.model_validate(model, strict=True).id == str(checkpoint)
+    assert Model.model_validate(model, strict=True).id == checkpoint.name
     assert ctc.openai.models.retrieve("openai/whisper-small").id == "openai/whisper-small"
 
 
 @pytest.mark.parametrize(
     ("kind", "fields", "cause"),
     [
-        ("ctc", {"prompt": "Dear"}, "takes no prompt"),
         ("ctc", {"route": "/v1/audio/translations"}, "cannot translate"),
         ("ctc", {"response_format": "diarized_json"}, "speakers apart"),
         ("ctc", {"response_format": "xml"}, "cannot be 'xml'"),
@@ -160,7 +195,6 @@ def test_models(ctc, checkpoint):
         ("ctc", {"language": ["de", "en"]}, "several values"),
         ("ctc", {"chunking_strategy[threshold]": "0.2"}, "takes no settings"),
         ("whisper", {"language": "klingon"}, "klingon"),
-        ("whisper", {"prompt": "a b " * 5000}, "prompt"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -12,6 +12,8 @@ Repairs = dict[str, str]
 """What was wrong with a file, worded to follow "3 clips", and a sentence on it that follows the file's name."""
 
 TRUNCATED, DAMAGED, GAPS, UNDERSTATED = "truncated", "damaged", "with gaps", "longer than their header says"
+LOST, SYLLABLE_SECONDS = "with audio missing", 0.2
+"""Damage that takes this much from a clip may take a word, which its transcript still has."""
 BLOCK = 1 << 16
 
 

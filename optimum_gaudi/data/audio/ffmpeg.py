@@ -12,7 +12,7 @@ import av
 import numpy as np
 from av.stream import Disposition
 
-from .blocks import BLOCK, DAMAGED, GAPS, TRUNCATED, Block, Repairs, UnreadAudioError, silence
+from .blocks import BLOCK, DAMAGED, GAPS, LOST, SYLLABLE_SECONDS, TRUNCATED, Block, Repairs, UnreadAudioError, silence
 from .tails import Tail
 
 # FFmpeg also opens playlists, which name other files and URLs. These hold their own audio.
@@ -208,6 +208,8 @@ class Track:
                         repairs.setdefault(DAMAGED, _damage_at(position))
                     elif has_begun and not failure and max(due, position) > start:
                         repairs.setdefault(GAPS, f"skips from {position:.2f} s to {due:.2f} s. Times hold.")
+                    if due - max(position, start) > SYLLABLE_SECONDS and DAMAGED in repairs:
+                        repairs.setdefault(LOST, f"lacks its audio from {position:.2f} s to {due:.2f} s.")
                     yield from batch.move(position, due, frame)
                     position = due
                 yield from batch.add(position, frame)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import UsageError, first_line
-from .decoders import AudioError, Decoder, open_audio
 from .blocks import Block, Repairs
+from .decoders import AudioError, Decoder, open_audio
 from .waveforms import ArrayClip
 
 

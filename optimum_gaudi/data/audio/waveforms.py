@@ -12,8 +12,8 @@ import soxr
 from numpy.typing import NDArray
 
 from ...errors import UsageError
-from .decoders import AudioError, check_format
 from .blocks import BLOCK, Block, Frames, Repairs
+from .decoders import AudioError, check_format
 
 Waveform = NDArray[np.float32]
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...models.frontend import Frontend
+from ..audio.blocks import LOST, TRUNCATED
 from ..audio.decoders import AudioError
-from ..audio.blocks import TRUNCATED
 from ..audio.waveforms import Clip, Waveform, load, sample_count
 from ..augmentation import Augmentation
 from .buckets import BucketPlan, Shape, plan_buckets
@@ -82,8 +82,10 @@ class SpeechDataset(Dataset[Row]):
     max_seconds: float = math.inf
     """Longer utterances are cropped."""
     whole_only: bool = False
-    """If so, an utterance that turns out to be cut short counts as one that cannot be decoded."""
+    """If so, an utterance that turns out to lack some of its audio counts as one that cannot be decoded."""
     augmentation: Augmentation | None = None
+    seconds_per_row: float | None = None
+    """Unless a plan is given its own seconds, a batch of clips longer than this gets fewer rows."""
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -97,6 +99,10 @@ class SpeechDataset(Dataset[Row]):
         """Samples per clip, known without decoding."""
         return [sample_count(self._cropped(clip, 0), self.sampling_rate) for clip in self.clips]
 
+    def subset(self, indices: Sequence[int]) -> "SpeechDataset":
+        labels = None if self.labels is None else [self.labels[index] for index in indices]
+        return replace(self, clips=[self.clips[index] for index in indices], labels=labels)
+
     def frames_at(self, speed: float) -> list[int]:
         """The fewest that each clip has when it is played so fast. A header may count one sample too many."""
         return self.frontend.count_frames([math.ceil(max(length - 1, 0) / speed) for length in self.lengths])
@@ -104,6 +110,7 @@ class SpeechDataset(Dataset[Row]):
     def plan(self, rows: int, seconds: float | None, max_buckets: int, replicas: int = 1) -> BucketPlan:
         """Batches of at most `rows` clips, if that is not 0, and of at most `seconds` of padded audio."""
         labels = None if self.labels is None else [max(len(labels), 1) for labels in self.labels]
+        seconds = seconds or (self.seconds_per_row and rows * self.seconds_per_row)
         samples = None if seconds is None else max(round(seconds * self.sampling_rate), 1)
         if not self.frontend.has_fixed_window:
             widths = self.lengths if self.augmentation is None else self.augmentation.longest(self.lengths)
@@ -123,8 +130,8 @@ class SpeechDataset(Dataset[Row]):
         clip: Any = self._cropped(self.clips[slot.clip], slot.crop)
         try:
             waveform = load(clip, self.sampling_rate)
-            if self.whole_only and clip.is_cut_short:
-                raise AudioError(clip.repairs[TRUNCATED])
+            if self.whole_only and (clip.is_cut_short or LOST in clip.repairs):
+                raise AudioError(clip.repairs.get(LOST) or clip.repairs[TRUNCATED])
         except AudioError as error:
             return self._row(slot, _SILENCE)._replace(problem=str(error))
         problems: list[str] = []

@@ -13,6 +13,7 @@ from ...log import logger
 from ..utterance import Utterance
 from .layouts import LOOSE, Omission, Part, ReadOptions, read_dataset, read_hub_dataset
 from .layouts.common import ROLES, role_of
+from .layouts.excerpts import first_channel
 from .recognition import Listing, Recognition
 
 __all__ = ["ALL", "Corpus", "NoCorpusError", "Omission", "ReadOptions", "summaries"]
@@ -94,7 +95,7 @@ class Corpus:
         """The utterances of a split, of several joined with "+", or of all for None or "all"; in corpus order."""
         names = self.splits_in(expression)
         wanted = [each for each in self._listings if names is None or each.part.split in (None, *names)]
-        clips = [clip for listing in wanted for clip in self._named(listing.clips())]
+        clips = [clip for listing in wanted for clip in self._named(self._counted_from_zero(listing, listing.clips()))]
         clips = [clip for clip in clips if names is None or clip.split in names]
         if any(listing.part.split == "validated" for listing in wanted):  # Common Voice's holds the other splits.
             others = {clip.audio for clip in clips if clip.split != "validated"}
@@ -114,7 +115,8 @@ class Corpus:
         names = {name for name in self.splits if role_of(name) in ("test", "validation") and name not in apart_from}
         for listing in self._listings if names else ():
             if listing.part.split in (None, *names) and not listing.part.is_costly:
-                yield from (clip for clip in listing.outline() if clip.split in names)
+                clips = self._counted_from_zero(listing, listing.outline())
+                yield from (clip for clip in clips if clip.split in names)
 
     def omissions(self, whole: bool) -> list[Omission]:
         """What is in no split that could be chosen. Clips without a split are not, if the `whole` corpus is used."""
@@ -158,6 +160,22 @@ class Corpus:
     def _name_of_the_rest(self) -> str | None:
         roles = {role_of(name) for name in self._written_splits if name}
         return "train" if None in self._written_splits and "train" not in roles and any(roles) else None
+
+    def _counted_from_zero(self, listing: Listing, clips: list[Utterance]) -> list[Utterance]:
+        """The `clips` that `listing` has just given, with channel numbers that mean the same in the whole corpus."""
+        for column in list(listing.channels):
+            first = self._first_channel
+            while column.clips:
+                clip = column.clips.pop()
+                clip.channel = (clip.channel or 0) - first
+        return clips
+
+    @cached_property
+    def _first_channel(self) -> int:
+        for listing in self._listings:
+            if not listing.channels:
+                listing.outline()
+        return first_channel([column for listing in self._listings for column in listing.channels])
 
     def _named(self, clips: list[Utterance]) -> list[Utterance]:
         for clip in clips if self._name_of_the_rest else ():

@@ -13,7 +13,7 @@ import numpy as np
 from ...errors import UsageError, some_of
 from ..utterance import Utterance
 from .layouts import LOOSE, READERS, Omission, Part, ReadOptions
-from .layouts.common import role_of
+from .layouts.common import NumberedChannels, role_of
 from .layouts.folders import loose_clips
 from .layouts.manifests import is_own, lists_audio
 from .layouts.own_outputs import LEFT_OUT
@@ -42,6 +42,8 @@ class Listing:
     def __init__(self, part: Part, options: ReadOptions) -> None:
         self.part, self._options = part, options
         self.omissions: list[Omission] = []
+        self.channels: list[NumberedChannels] = []
+        """Of the latest reading."""
         self.error: UsageError | None = None
         self._kept: list[Utterance] | None = None
         self._sizes: Counter[str | None] | None = None
@@ -71,7 +73,8 @@ class Listing:
 
     def _read(self, options: ReadOptions) -> list[Utterance]:
         omissions: list[Omission] = []
-        clips = list(self.part.read(replace(options, leave_out=omissions.append)))
+        self.channels = []
+        clips = list(self.part.read(replace(options, leave_out=omissions.append, note_channels=self.channels.append)))
         self.omissions, self._sizes = omissions, Counter(clip.split for clip in clips)
         return clips
 

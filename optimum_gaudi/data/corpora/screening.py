@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 from ...errors import UsageError
 from ..audio.decoders import AudioError
 from ..utterance import TOLERANCE_SECONDS, Utterance
-from .recognition import file_keys
 
 Result = TypeVar("Result")
 
@@ -111,21 +110,6 @@ def repeated(clips: Iterable[Utterance], key: Callable[[Utterance], object]) -> 
             yield Finding(
                 clip, problem, f"It has the audio of {earlier.id}{f' in {earlier.split}' if earlier.split else ''}."
             )
-
-
-def leaks(train: Iterable[Utterance], held_out: Iterable[Utterance]) -> Iterator[Finding]:
-    """The training clips whose audio another split holds out: the same segment, or all of its file."""
-    key, starts = file_keys(), defaultdict(set)
-    for clip in held_out:
-        starts[key(clip.audio)].add((clip.offset, clip.channel))
-    for clip in train if starts else ():
-        if not (found := starts.get(key(clip.audio))):
-            continue
-        channels = {None, clip.channel} if clip.channel is not None else {None, 0, 1}
-        if any((offset, channel) in found for offset in (None, clip.offset) for channel in channels) or (
-            clip.offset is None and any(channel in channels for _, channel in found)
-        ):
-            yield Finding(clip, "also in the evaluation split")
 
 
 def decode_all(clips: Sequence[Utterance], rate: int, threads: int) -> tuple[list[Finding], dict[int, bytes]]:

@@ -66,6 +66,7 @@ def _encoding_of(path: Path, named: str | None) -> str:
         (number, line), found = lines[0], next((name for name in alike if name.startswith("Windows")), found)
         raise UsageError(
             f"{path} is not UTF-8, and its bytes fit several encodings. If line {number} reads "
-            f"{line.decode(found, 'replace')[-80:]!r}, add --encoding {found}. If not, name another, or save it as UTF-8."
+            f"{line.decode(found, 'replace')[-80:]!r}, add --encoding {found}. "
+            "If not, name another or save it as UTF-8."
         )
     return named or found

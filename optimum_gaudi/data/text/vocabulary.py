@@ -82,6 +82,11 @@ class LabelEncoder:
         ids = (self._ids.get(token, self._unknown) for token in self._tokens(self._spell(text, language)))
         return array(self._typecode, (id for id in ids if id is not None))
 
+    def unknown_in(self, text: str, language: str | None) -> Counter[str]:
+        """What `encode` has no label for, apart from punctuation."""
+        tokens = self._tokens(self._spell(text, language))
+        return Counter(token for token in tokens if token not in self._ids)
+
     def coverage(self, texts: Iterable[str], languages: Iterable[str | None] = ()) -> Coverage:
         """Of the very tokens that `encode` looks up."""
         tokens, marks = Counter[str](), Counter[str]()

@@ -1,19 +1,22 @@
 """Windows of many callers in a CTC model's batches."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from ...data.audio.waveforms import Clip
 from ...data.batching.buckets import Shape, round_up_to_ladder
-from ...errors import UsageError, import_extra
+from ...errors import UsageError, import_extra, some_of
 from ...models.whisper.prompts import code_of_name
 from ..options import DecodingOptions
 from ..sharing import Line, Ticket
 from ..transcript import Transcript
 from .decoding import Transcription
 from .engine import CTCEngine
+from .search.scorer import can_spell
 
 _WIDTHS_PER_DOUBLING = 2
 # Where a new shape is free, a row shares a batch only with those that are this close in length.
@@ -53,6 +56,7 @@ class CTCLine(Line):
     def __init__(self, engine: CTCEngine) -> None:
         super().__init__()
         self._engine, self.rows, rate = engine, engine.rows_for(engine.window, _MANY), engine.sampling_rate
+        self.language = engine.language
         engine.wants_choices = True  # Any request may bring hotwords.
         widths = [min(rate, engine.longest_row)]
         while widths[-1] < engine.longest_row:
@@ -67,13 +71,22 @@ class CTCLine(Line):
     def ticket(self, clip: Clip, options: DecodingOptions, languages: Sequence[str], divided: bool) -> Ticket:
         if options.task == "translate":
             raise UsageError("A CTC model cannot translate. Ask for a transcription, or serve Whisper.")
-        if (options.prompt or "").strip():
-            raise UsageError("A CTC model takes no prompt. Send keywords, or serve Whisper.")
-        if (own := self._engine.language) and languages and not any(_is_same(each, own) for each in languages):
+        if (own := self.language) and languages and not any(_is_same(each, own) for each in languages):
             raise UsageError(f"This model hears the language {own} only. Name that one, or none.")
-        engine = self._engine
+        engine, warnings = self._engine, []
+        if (options.prompt or "").strip():
+            warnings.append("A CTC model takes no prompt, so it was not used. Send keywords.")
+        if languages and not own:
+            warnings.append("A CTC model takes no language, so it was not used. The text is in the model's own.")
+        if unspelled := [phrase for phrase in options.phrases if not can_spell(phrase, engine.spelling)]:
+            warnings.append(
+                f"The model cannot spell {some_of([ascii(each[:50]) for each in unspelled])}, so did not use that."
+            )
+            options = replace(options, hotwords=list(filterfalse(set(unspelled).__contains__, options.phrases)))
         scorer = engine.scorer if options.phrases == engine.options.phrases else engine.scorer_for(options)
-        return _Ticket(engine, clip, engine.transcription(scorer))
+        ticket = _Ticket(engine, clip, engine.transcription(scorer))
+        ticket.warnings = warnings
+        return ticket
 
     def turn(self, tickets: Sequence[Any]) -> Sequence[Ticket]:
         engine, (shape, members) = self._engine, self._next_batch([each for each in tickets if each.ready])

@@ -32,7 +32,7 @@ def evaluate_classifier(
     crew: Crew | None = None,
 ) -> dict[str, Any]:
     with reserved(output, overwrite):
-        job, names = clips_to_score(data, replace(options, needs="label"), split)
+        job, names, split = clips_to_score(data, replace(options, needs="label"), split)
         classes = _classes_of({clip.label or "" for clip in job.clips}, model.name)
         run = (crew or Crew()).share(model, job.clips)
         rows: list[dict[str, Any]] = [
@@ -48,6 +48,7 @@ def evaluate_classifier(
     totals = Counter(row["reference"] for row in rows)
     return {
         "accuracy": sum(pairs[name, name] for name in totals) / len(rows),
+        "split": split,
         "clips": len(rows),
         "audio_seconds": seconds,
         "classes": {

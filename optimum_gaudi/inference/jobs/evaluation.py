@@ -103,7 +103,7 @@ def evaluate(
     if worst < 0:
         raise UsageError(f"--worst is {worst}. Set it to 0 or more.")
     with reserved(output, overwrite):
-        job, names = clips_to_score(data, options, split, tunes)
+        job, names, split = clips_to_score(data, options, split, tunes)
         normalize = (
             english_normalizer([model.name for model in models]) if normalization == "english" else normalization
         )
@@ -111,6 +111,7 @@ def evaluate(
         for evaluation, _ in runs:
             evaluation.keep_only(job.clips)
         shared = {
+            "split": split,
             "normalization": f"{normalization}: {NORMALIZATIONS[normalization]}",
             "failed": [finding.as_row() for finding in job.failures],
         }

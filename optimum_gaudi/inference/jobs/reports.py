@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ...data.corpora.corpus import Corpus, ReadOptions
+from ...data.corpora.corpus import ALL, Corpus, ReadOptions
 from ...data.corpora.inputs import distinct_names, tell_namesakes_apart
 from ...errors import UsageError
 from ...log import logger
@@ -36,8 +36,8 @@ def reserved(output: Path | None, overwrite: bool) -> Iterator[None]:
 
 def clips_to_score(
     data: Any, options: ReadOptions, split: str | None, tunes: bool = False
-) -> tuple[Job, dict[int, str]]:
-    """By default the test split, else validation, else all. With the name of each, by its identity."""
+) -> tuple[Job, dict[int, str], str]:
+    """By default the test split, else validation, else all. With each clip's name, by its identity, and the split's."""
     corpus = Corpus.open(data, options)
     if tunes and split is None and corpus.splits_for("test") and not corpus.splits_for("validation"):
         raise UsageError(f"{corpus.name} has no validation split to tune on. Name another with --split.")
@@ -46,7 +46,7 @@ def clips_to_score(
     corpus.report(whole=(is_whole := corpus.splits_in(split) is None))
     job = Job(clips, options.needs)
     logger.info("Scoring %d clips of %s.", len(job.clips), "the whole corpus" if is_whole else f"the split {split}")
-    return job, dict(zip(map(id, clips), distinct_names(clips), strict=True))
+    return job, dict(zip(map(id, clips), distinct_names(clips), strict=True)), ALL if is_whole else str(split)
 
 
 def speed_of(run: SharedRun, job: Job, seconds: float) -> dict[str, Any]:

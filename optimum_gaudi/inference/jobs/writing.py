@@ -1,7 +1,7 @@
 """Writing results: one writer at a time, all or nothing, and over nothing unasked."""
 
 import os
-import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -50,9 +50,10 @@ def encoded(text: str | bytes) -> bytes:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """All or nothing. A link at `path` is replaced, not followed."""
-    draft = path.with_name(f".{os.getpid()}-{threading.get_ident()}.draft")
+    """All or nothing. A link at `path` is replaced, not followed. So is the draft that a killed run left."""
+    draft = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):08x}.draft")
     try:
+        draft.unlink(missing_ok=True)
         draft.write_bytes(content)
         draft.replace(path)
     finally:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...backends.memory import explained_if_out_of_memory
 from ...data.audio.waveforms import Clip, sample_count
+from ...errors import some_of
 from ...execution.decoding import Counts
 from ...models.whisper.prompts import code_of, prompt_for, takes_a_language
 from ..options import DecodingOptions
@@ -69,8 +70,13 @@ class WhisperLine(Line):
         config, is_short = model.generation_config, sample_count(clip, engine.sampling_rate) <= engine.longest_row
         if divided and is_short and engine.listener.can_align and not options.timestamps:
             options = replace(options, word_timestamps=True)
+        warnings: list[str] = []
         with self._encoding:
-            listener = Listener(model, engine.frontend, engine.tokenizer, options)
+            listener = Listener(model, engine.frontend, engine.tokenizer, options, warnings)
+        if len(known := [each for each in languages if code_of(each, config)]) not in (0, len(languages)):
+            unknown = [ascii(each[:50]) for each in languages if each not in known]
+            warnings.append(f"This model does not know {some_of(unknown)}, so it chose among the other languages.")
+            languages = known
         if not takes_a_language(config) and any(code_of(each, config) for each in languages):
             languages = ()  # English is all that it knows.
         named: Sequence[str | None] = languages
@@ -78,7 +84,9 @@ class WhisperLine(Line):
         recording = Recording(clip, prompts[0])
         if len(prompts) > 1:
             recording.detect_among([prompt[1] for prompt in prompts])
-        return _Ticket(engine, listener, recording, not (is_short or options.vad))
+        ticket = _Ticket(engine, listener, recording, not (is_short or options.vad))
+        ticket.warnings = warnings
+        return ticket
 
     def tokens_of(self, text: str) -> list[int]:
         with self._encoding:

@@ -72,12 +72,20 @@ class Recording:
 
 
 class Listener:
-    def __init__(self, model: Any, frontend: Frontend, tokenizer: Any, options: DecodingOptions) -> None:
+    def __init__(
+        self,
+        model: Any,
+        frontend: Frontend,
+        tokenizer: Any,
+        options: DecodingOptions,
+        warnings: list[str] | None = None,
+    ) -> None:
+        """Hints that do not fit are refused, unless there is a list for `warnings`."""
         self._frontend, self._tokenizer, self.options = frontend, tokenizer, options
         self._rate, self._tick = frontend.sampling_rate, frontend.window // model.config.max_source_positions
         self._limit, self._end = model.config.max_target_positions, end_token(model.generation_config)
         self._first_timestamp = first_timestamp(model.generation_config, model.config.vocab_size)
-        self.context = context_for(model, tokenizer, options.phrases, options.prompt or "")
+        self.context = context_for(model, tokenizer, options.phrases, options.prompt or "", warnings)
         self.can_align = bool(alignment_heads(model))
         if options.word_timestamps and not self.can_align:
             raise UsageError(

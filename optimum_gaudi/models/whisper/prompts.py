@@ -13,6 +13,7 @@ from ...log import logger
 DETECT = -1
 """Stands in a prompt for the language that the model finds likeliest."""
 _ENGLISH_ONLY_VOCABULARY = 51_864
+_WHISPERS_CODES = {"jv": "jw", "nb": "no", "fil": "tl", "iw": "he", "cmn": "zh"}
 _TASKS = ("translate", "transcribe")
 _NEVER_WRITTEN = (*_TASKS, "startoftranscript", "startoflm", "startofprev", "nospeech", "nocaptions")
 
@@ -88,20 +89,46 @@ def prompt_for(config: Any, language: str | None, task: str | None, timestamps: 
     return tokens if timestamps or untimed is None else [*tokens, untimed]
 
 
-def context_for(model: Any, tokenizer: Any, hotwords: Sequence[str], prompt: str) -> tuple[int, ...]:
-    """What stands before the start token, as if it had just been said."""
-    if not (text := " ".join([*([f"{', '.join(hotwords)}."] if hotwords else ()), *prompt.split()])):
+def context_for(
+    model: Any, tokenizer: Any, hotwords: Sequence[str], prompt: str, warnings: list[str] | None = None
+) -> tuple[int, ...]:
+    """What stands before the start token, as if it had just been said.
+
+    What does not fit is refused. Given a list for `warnings`, the first hotwords and the prompt's end are kept instead.
+    """
+
+    def report(cause: str, remedy: str, instead: str) -> None:
+        if warnings is None:
+            raise UsageError(f"{cause}. {remedy}.")
+        warnings.append(f"{cause}, so {instead}.")
+
+    def tokens_of(text: str) -> list[int]:
+        text = f" {text}".encode(errors="replace").decode()  # Text that spells a special token stays text.
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return tokenizer.encode(text, **options) if text.strip() else []
+
+    if not (hotwords or prompt.strip()):
         return ()
     if (start := tokenizer.get_added_vocab().get("<|startofprev|>")) is None:
-        raise UsageError("This checkpoint's tokenizer has no <|startofprev|>. Give no --prompt and no --hotwords.")
-    most = model.config.max_target_positions // 2 - 1
-    # Cut so that the refusal is quick: no token is that long. Text that spells a special token stays text.
-    text = f" {text[: most * 100]}".encode(errors="replace").decode()
-    if len(tokens := tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)) > most:
-        raise UsageError(
-            f"The prompt and the hotwords have more than the {most} tokens that Whisper takes. Shorten them."
+        report(
+            "This checkpoint's tokenizer has no <|startofprev|>",
+            "Give no --prompt and no --hotwords",
+            "no hint was used",
         )
-    return (start, *tokens)
+        return ()
+    most = model.config.max_target_positions // 2 - 1
+    # Cut first, to be quick: no token has 100 characters.
+    names = tokens_of(f"{', '.join(hotwords)}."[: most * 100]) if hotwords else []
+    said = tokens_of(" ".join(prompt.split())[-most * 100 :])
+    if (surplus := len(names) + len(said) - most) > 0:
+        cause = f"The prompt and the hotwords have more than the {most} tokens that Whisper takes"
+        report(
+            cause,
+            "Shorten them",
+            "the prompt's start was left out" if len(names) <= most else "only the first hotwords were used",
+        )
+        names, said = names[:most], said[surplus:]
+    return (start, *names, *said)
 
 
 def untimed_token(tokenizer: Any) -> int | None:
@@ -118,8 +145,8 @@ def takes_a_language(config: Any) -> bool:
 
 
 def code_of_name(language: str) -> str:
-    """Anything but the English name of a language stays as it is."""
-    return TO_LANGUAGE_CODE.get(language.lower(), language)
+    """Whisper's code for a language's English name or other code. Anything else stays as it is."""
+    return _WHISPERS_CODES.get(language.lower()) or TO_LANGUAGE_CODE.get(language.lower(), language)
 
 
 def code_of(language: str, config: Any) -> str | None:

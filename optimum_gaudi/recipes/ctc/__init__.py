@@ -22,7 +22,9 @@ from ...errors import UsageError
 from ...log import logger
 from ...models.frontend import Frontend
 from ...training.arguments import GaudiTrainingArguments
-from ..clips import Clips, limit_durations
+from ..clips import Clips
+from ..limits import FULL_BATCH_SECONDS, limit_durations
+from ..masking import spare_short_clips
 from ..recipe import Labels, Recipe, score_transcripts
 from .arguments import DataArguments, ModelArguments
 from .model import load_model
@@ -50,14 +52,19 @@ class CTCRecipe(Recipe):
             )
         self.frontend = self.checkpoint.frontend(self.checkpoint.config("ctc"))
         self.limit(clips)
-        self.model, self._encoder = load_model(
-            self.checkpoint, clips.train, self.model_args, self.data_args, self.output
-        )
+        self.model, self._encoder = load_model(self.checkpoint, clips, self.model_args, self.data_args, self.output)
         self.frontend = self.checkpoint.frontend(self.model.config)
         self.processor = self.frontend.processor(self._encoder.tokenizer)
+        spare_short_clips(self.model.config, clips, self.frontend)
 
     def limit(self, clips: Clips) -> None:
         limit_durations(clips, self.data_args, self.frontend)
+
+    def dataset(self, clips: list[Utterance], labels: Labels) -> SpeechDataset:
+        has_default_limit = self.data_args.max_duration_in_seconds is None and self.rules > 1
+        return SpeechDataset(
+            clips, self.frontend, labels, seconds_per_row=FULL_BATCH_SECONDS if has_default_limit else None
+        )
 
     def label(self, clips: Sequence[Utterance]) -> Labels:
         return [self._encoder.encode(clip.text or "", clip.language) for clip in clips]

@@ -1,17 +1,19 @@
 """The vocabulary and the model that a run starts from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...checkpoints import Checkpoint, languages_of, warn_of_new_weights
+from ...checkpoints import Checkpoint, check_new_weights, languages_of
 from ...compat import adapter_weights
+from ...data.corpora.screening import Finding
 from ...data.text.casing import lower
 from ...data.text.vocabulary import LabelEncoder, build_tokenizer, check_ctc_head, clean, list_characters
 from ...data.utterance import Utterance
 from ...errors import UsageError
 from ...log import logger
+from ..clips import Clips
 from .arguments import DataArguments, ModelArguments
 
 # Above this share of unknown characters, a vocabulary is taken to be for another language.
@@ -20,9 +22,9 @@ _SPECIAL_TOKENS = ("pad_token", "unk_token", "word_delimiter_token")
 
 
 def load_model(
-    checkpoint: Checkpoint, clips: Sequence[Utterance], arguments: ModelArguments, data: DataArguments, output: Path
+    checkpoint: Checkpoint, clips: Clips, arguments: ModelArguments, data: DataArguments, output: Path
 ) -> tuple[Any, LabelEncoder]:
-    """The model to train on `clips` (none for evaluation only), and the encoder of its labels."""
+    """The model to train on `clips`, and the encoder of its labels."""
     config = checkpoint.config("ctc")
     head = checkpoint.port(config).head("ctc")
     language, had_adapters = arguments.target_language, getattr(config, "adapter_attn_dim", None)
@@ -35,7 +37,10 @@ def load_model(
     earlier = Checkpoint(str(output)).tokenizer() if language and any(output.glob("adapter.*.safetensors")) else None
     if earlier and languages_of(earlier):
         data = replace(data, **{name: getattr(earlier, name) for name in _SPECIAL_TOKENS})
-    encoder, new_head = _choose_vocabulary(checkpoint, config, clips, arguments, data)
+    encoder, new_head = _choose_vocabulary(checkpoint, config, clips.train, arguments, data)
+    if clips.rules > 1:  # Or the model would learn to write the unknown token.
+        remedy = "Spell those out, or use --vocabulary build or --chars_to_ignore."
+        clips.leave_out_unasked(outside_the_vocabulary(clips.train, encoder), remedy)
     tokenizer = encoder.tokenizer
     if earlier and languages_of(earlier):
         tokenizer.vocab = earlier.vocab | tokenizer.vocab
@@ -45,7 +50,7 @@ def load_model(
         config.update({name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")})
 
     model, missing = checkpoint.model("ctc", config, new_head=new_head)
-    warn_of_new_weights(missing)
+    check_new_weights(checkpoint, model, missing)
     if language and not new_head:
         checkpoint.load_adapter(model, language)
     check_ctc_head(model.config, tokenizer, checkpoint.name)
@@ -56,6 +61,12 @@ def load_model(
     elif arguments.freeze_feature_encoder:
         model.freeze_feature_encoder()
     return model, encoder
+
+
+def outside_the_vocabulary(clips: Sequence[Utterance], encoder: LabelEncoder) -> Iterator[Finding]:
+    for clip in clips:
+        if unknown := encoder.unknown_in(clip.text or "", clip.language):
+            yield Finding(clip, "with characters outside the vocabulary", f"{list_characters(unknown)}.")
 
 
 def _choose_vocabulary(
@@ -93,9 +104,7 @@ def _choose_vocabulary(
     head = "the CTC head is new" if new_head else "the CTC head is the checkpoint's"
     logger.info("Vocabulary: kept the %d tokens of %s; %s.", len(tokenizer), source or checkpoint.name, head)
     if coverage.unknown:
-        logger.warning(
-            "Not in the vocabulary, so trained as %s: %s.", tokenizer.unk_token, list_characters(coverage.unknown)
-        )
+        logger.info("Not in the vocabulary: %s.", list_characters(coverage.unknown))
     if coverage.dropped_punctuation:
         logger.warning("Not in the vocabulary, so dropped: %s.", list_characters(coverage.dropped_punctuation))
     return encoder, new_head

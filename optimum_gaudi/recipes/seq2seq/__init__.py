@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import Seq2SeqTrainer
 
-from ...checkpoints import Checkpoint, warn_of_new_weights
+from ...checkpoints import Checkpoint, check_new_weights
 from ...data.audio.decoders import AudioError
 from ...data.audio.waveforms import load
 from ...data.batching.loading import FILLER, SpeechDataset
@@ -26,7 +26,8 @@ from ...training.checkpoints.store import record_to_resume
 from ...training.seq2seq import GaudiSeq2SeqTrainingArguments
 from ...training.setup.fields import option
 from ..arguments import TranscribedCorpusArguments
-from ..clips import Clips, limit_durations
+from ..clips import Clips
+from ..limits import CUT_THEM, limit_durations
 from ..lora import LoraArguments
 from ..recipe import Labels, Recipe, score_transcripts
 from .labels import LabelStyle
@@ -57,7 +58,6 @@ class ModelArguments(LoraArguments):
 
 @dataclass
 class DataArguments(TranscribedCorpusArguments):
-    max_duration_in_seconds: float = option(30.0, "Leave longer clips out of training.")
     do_lower_case: bool = option(
         True, "Train on lower-cased text. Default: under finetune, only if it is all capitals."
     )
@@ -80,7 +80,6 @@ class Seq2SeqRecipe(Recipe):
     left_open = LabelStyle._fields
     metric_names = ("wer", "cer")
     pipeline = "automatic-speech-recognition"
-    screens_evaluation = True
 
     def build(self, clips: Clips) -> None:
         self.model = _load_model(self.checkpoint, self.model_args)
@@ -137,6 +136,15 @@ class Seq2SeqRecipe(Recipe):
             if len(ids) > (limit := frontend.config.max_target_positions):
                 yield Finding(clip, f"with more than Whisper's {limit} tokens", f"It has {len(ids)}.")
 
+    def leave_out_misfits(self, clips: Clips, labels: Mapping[int, Sequence[int]]) -> None:
+        """They cannot be evaluated either."""
+        misfits = self.misfits(everything := clips.everything, [labels[id(clip)] for clip in everything], self.frontend)
+        if self.data_args.max_duration_in_seconds is None:
+            remedy = f"{CUT_THEM}, or leave them out with --max_duration_in_seconds 30."
+            clips.leave_out_unasked(misfits, remedy, of_evaluation_too=True)
+        else:
+            clips.leave_out(misfits, of_evaluation_too=True)
+
     def suits(self, dataset: SpeechDataset, speed: float) -> Sequence[bool]:
         """A label with timestamps fits only its own speed."""
         pairs: Any = zip(dataset.clips, dataset.lengths, strict=True)
@@ -177,7 +185,7 @@ def _load_model(checkpoint: Checkpoint, arguments: ModelArguments) -> Any:
     config = checkpoint.or_else(arguments.config_name).config("seq2seq")
     config.apply_spec_augment = arguments.apply_spec_augment
     model, missing = checkpoint.model("seq2seq", config)
-    warn_of_new_weights(missing)
+    check_new_weights(checkpoint, model, missing)
     if arguments.suppress_tokens is not None:
         model.generation_config.suppress_tokens = arguments.suppress_tokens
     encoder = model.model.encoder
@@ -190,7 +198,7 @@ def _load_model(checkpoint: Checkpoint, arguments: ModelArguments) -> Any:
 
 def _settle_languages(model: Any, extractor: Any, clips: Clips, data: DataArguments) -> dict[str | None, str]:
     """The code for each row's language, or for None. The generation config gets the task, and a sole language."""
-    config, everything = model.generation_config, clips.train + clips.evaluation
+    config, everything = model.generation_config, clips.everything
     codes = codes_of_rows((clip.language for clip in everything), config, data.language)
     if not takes_a_language(config):
         if (data.language or "en").lower() not in ("en", "english") or data.task != "transcribe":
@@ -199,17 +207,19 @@ def _settle_languages(model: Any, extractor: Any, clips: Clips, data: DataArgume
     config.language, config.task = data.language or getattr(config, "language", None), data.task
     config.forced_decoder_ids = None
     if untold := [clip for clip in clips.train if clip.language not in codes] or [
-        clip for clip in clips.evaluation if clip.language not in codes
+        clip for clip in everything if clip.language not in codes
     ]:
-        if len(set(codes.values())) > 1:
+        is_foreign = clips.rules > 1 and any(clip.language for clip in untold)
+        if len(set(codes.values())) + is_foreign > 1:
             raise UsageError(
                 f"The corpus has several languages, but {untold[0].id} and {len(untold) - 1} more clips have none that "
                 "Whisper knows. Complete the column, or name one for all with --language."
             )
         config.language = next(iter(codes.values()), config.language)
         if DETECT in prompt_for(config, None, None, False):
-            config.language = _detect_language(model, extractor, untold[:: -(-len(untold) // _CLIPS_FOR_DETECTION)])
-            logger.warning("No --language was given. The corpus sounds like %r, so that is used.", config.language)
+            sample = untold[:: -(-len(untold) // _CLIPS_FOR_DETECTION)]
+            config.language = _detect_language(model, extractor, sample, 0.75 if clips.rules > 1 else 0.5)
+            logger.info("No --language was given. The corpus sounds like %r, so that is used.", config.language)
         codes = dict.fromkeys({None, *(clip.language for clip in everything)}, config.language)
     trained = sorted({codes[clip.language] for clip in clips.train or everything})
     config.language = trained[0] if len(trained) == 1 else None
@@ -219,13 +229,14 @@ def _settle_languages(model: Any, extractor: Any, clips: Clips, data: DataArgume
 
 
 @torch.no_grad()
-def _detect_language(model: Any, extractor: Any, clips: Sequence[Utterance]) -> str:
+def _detect_language(model: Any, extractor: Any, clips: Sequence[Utterance], majority: float) -> str:
+    """The one that more than this share of the clips sound like."""
     names, votes = {token: name for name, token in model.generation_config.lang_to_id.items()}, Counter[str]()
     for clip in clips:
         with suppress(AudioError):  # Training reports it.
             audio = load(clip, extractor.sampling_rate)
             features = extractor(audio, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
             votes[names[int(model.detect_language(features))].strip("<|>")] += 1
-    if 2 * max(votes.values(), default=0) <= votes.total():
+    if max(votes.values(), default=0) <= majority * votes.total():
         raise UsageError(f"The corpus's language is unclear ({some_of(votes)}). Name it with --language.")
     return votes.most_common(1)[0][0]

@@ -123,7 +123,7 @@ def _clip_norm(backend: Backend) -> str:
 
 def _first_convolutions(backend: Backend) -> str:
     """Those of a layer-norm wav2vec2 and of Parakeet, as training runs them."""
-    actual, expected = [], []
+    actual, expected = list[Tensor](), list[Tensor]()
     for stock, size in ((nn.Conv1d(1, 64, 10, 5), [16_000]), (nn.Conv2d(1, 64, 3, 2, 1), [100, 80])):
         guard_one_channel_convolutions(ours := copy.deepcopy(stock).to(backend.device))
         signal, plan = torch.randn(2, 1, *size), ExecutionPlan.best_for(backend)

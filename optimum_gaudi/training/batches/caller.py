@@ -4,14 +4,17 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
+from torch import Tensor
+
 from ...backends.memory import explained_if_out_of_memory
 from ...compat import train_batch_size
 from ...log import logger
+from ...models.port import static_head
 from ...temporary import temporarily
 from ..checkpoints.termination import with_steadfast_workers
 from ..device import Device
 from ..setup.choices import memory_remedy
-from .padding import BatchPadder, cut_outputs, pad_tokens
+from .padding import BatchPadder, cut_outputs, mask_of_trailing_zeros, pad_tokens
 from .task import Task
 
 Prediction = tuple[Any, Any, Any]
@@ -52,6 +55,17 @@ class CallerBatches:
     def warm_up(self, gradients: Any) -> None:
         """Meet the run's shapes in advance. A caller's loader has no plan, so its shapes come as they come."""
 
+    def with_mask(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Base checkpoints' processors pad with zeros and return no mask, so the padding would count as audio."""
+        head = static_head(self.trainer.model)
+        if head is None or not head.exact_padding or head.frontend.has_fixed_window:
+            return inputs
+        values = inputs.get(head.frontend.input_name)
+        if inputs.get("attention_mask") is not None or not isinstance(values, Tensor) or values.ndim < 2:
+            return inputs
+        mask = mask_of_trailing_zeros(values)
+        return inputs if mask is None else {**inputs, "attention_mask": mask}
+
     def for_training(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return self._model_inputs(inputs, training=True)
 
@@ -62,7 +76,7 @@ class CallerBatches:
         return stock()
 
     def predict(self, stock: Callable[..., Prediction], inputs: dict[str, Any], *options: Any) -> Prediction:
-        runner = self.device.runner
+        runner, inputs = self.device.runner, self.with_mask(inputs)
         with explained_if_out_of_memory(memory_remedy(self.device.backend, training=False)), self.device.running():
             if runner and "return_loss" in runner.model.input_names:
                 inputs = {"return_loss": True, **inputs}
@@ -78,11 +92,6 @@ class CallerBatches:
             return inputs
         head, frontend = runner.model, runner.model.frontend
         head.check_batch(inputs)
-        if inputs.get("attention_mask") is None and head.exact_padding and not frontend.has_fixed_window:
-            self._warn_once(
-                "A batch has no attention_mask, so any padding in it counts as audio and changes the results. "
-                "Pass return_attention_mask=True where the collator pads."
-            )
         if not runner.plan.is_static or not self._may_pad(head, inputs):
             return inputs
         rows = train_batch_size(self.trainer) if training else self.trainer.args.eval_batch_size

@@ -56,6 +56,13 @@ class BatchPadder:
         return Shape(given.rows, samples, tokens)
 
 
+def mask_of_trailing_zeros(values: Tensor) -> Tensor | None:
+    """`[B, positions]`, which is 0 after a row's last value that is not. None if no row ends in padding."""
+    is_set = (values != 0).reshape(*values.shape[:2], -1).any(-1)
+    mask = (is_set.flip(1).cumsum(1).flip(1) > 0) | ~is_set.any(1, keepdim=True)
+    return None if mask.all() else mask.long()
+
+
 def pad_tokens(batch: Mapping[str, Any], rows: int, head: Any) -> dict[str, Any]:
     """`batch` with `rows` rows, and with 32, 48, 64, 96, ... tokens. Causality hides what is added at the end."""
     count, config = len(batch[head.frontend.input_name]), head.config

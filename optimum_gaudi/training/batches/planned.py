@@ -128,10 +128,13 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         with self.task.evaluating():
             output = stock()
         results, losses = dict(gather_object(self._results)), gather_object(self._losses)
-        dataset, plan = loader.speech, loader.plan
+        dataset, plan, kept = loader.speech, loader.plan, sorted(results)
+        if not kept:
+            raise UsageError("No evaluation clip could be decoded. Run optimum-gaudi check on the corpus.")
         metrics = {
             "loss": sum(loss for loss, _ in losses) / max(sum(terms for _, terms in losses), 1),
-            **self.task.score(dataset, [results[clip] for clip in range(len(dataset))]),
+            **self.task.score(dataset.subset(kept), [results[clip] for clip in kept]),
+            "samples": len(kept),
             "audio_seconds_per_second": plan.real_samples / dataset.sampling_rate / (time.perf_counter() - started),
             "padding": plan.padding,
             "graphs": len(plan.shapes),
@@ -145,9 +148,10 @@ class PlannedBatches(CallerBatches, TrainerCallback):
             self._report_problems(self.trainer.callback_handler.eval_dataloader.speech, inputs)
         loss, outputs, _ = super().predict(stock, self._without_notes(inputs), False, ["hidden_states", "attentions"])
         with torch.no_grad():
-            self._results += zip(clips, self.task.read(outputs, inputs), strict=False)  # Filler comes last.
+            rows = zip(clips, self.task.read(outputs, inputs), strict=False)  # Filler comes last.
+            self._results += (results := [each for each in rows if each[0] not in inputs.get("problems", ())])
         terms = unwrapped(self.trainer.model).count_loss_terms(inputs)
-        self._losses.append((float(loss), len(clips)) if terms is None else (float(loss) * terms, terms))
+        self._losses.append((float(loss), len(results)) if terms is None else (float(loss) * terms, terms))
         return None, None, None
 
     def _may_pad(self, head: Any, inputs: Mapping[str, Any]) -> bool:
@@ -195,6 +199,10 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         shapes = [shape for shape in plan.shapes if (training, shape) not in self._warm_shapes]
         # DeepSpeed's backward also steps the optimizer, and FSDP's keeps state between calls.
         if shapes and not self.args.is_sharded and (runner := self.device.runner) and runner.plan.is_static:
+            known = sum(phase == training for phase, _ in self._warm_shapes)
+            if known + len(shapes) > runner.plan.max_graphs:  # Those of validation make room for the test split's.
+                runner.drop_inference_graphs()
+                self._warm_shapes, shapes = {each for each in self._warm_shapes if each[0]}, plan.shapes
             self.trainer.model.train(training)
             warm_up(runner, shapes, dataset.filler_batch, step, training)
             self._warm_shapes |= {(training, shape) for shape in shapes}

@@ -30,6 +30,14 @@ class Omission(NamedTuple):
     """Worded to follow "3 files"."""
 
 
+class NumberedChannels(NamedTuple):
+    """A table whose `clips` have their channel as it was written, counted from one of `firsts`."""
+
+    table: str
+    firsts: set[int]
+    clips: list[Utterance]
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """How to read a corpus. A column that is None is looked for under its usual names."""
@@ -47,6 +55,7 @@ class ReadOptions:
     layout: str | None = None
     leave_out: Callable[[Omission], object] = id
     """Told of what a reader passes over."""
+    note_channels: Callable[[NumberedChannels], object] = id
 
     def __post_init__(self) -> None:
         try:

@@ -48,7 +48,7 @@ def loose_clips(root: Path, folder: Folder, names: Sequence[str], options: ReadO
     texts = {name[:-4]: name for name in folder.names if name[-4:].lower() == ".txt" and options.needs == "text"}
     in_any_case = {stem.casefold(): name for stem, name in texts.items()}
     stems = {os.path.splitext(name)[0] for name in names}
-    own = own_texts(folder.path) if texts else set()
+    own, unproven = own_texts(folder.path) if texts else (set(), set())
     for name in names:
         stem = os.path.splitext(name)[0]
         label = folders[-1] if folders else None
@@ -59,6 +59,9 @@ def loose_clips(root: Path, folder: Folder, names: Sequence[str], options: ReadO
             lines = "".join(read_lines(path, options.encoding))
             if own and digest_of(path.read_bytes()) in own:
                 options.leave_out(Omission("file", str(path), "that optimum-gaudi wrote"))
+            elif text[:-4] in unproven:
+                why = "that optimum-gaudi wrote (delete the hidden .journal beside them once they are corrected)"
+                options.leave_out(Omission("file", str(path), why))
             else:
                 clip.text = transcript(" ".join(lines.split()))
         yield clip

@@ -6,8 +6,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from ....log import logger
-
 LEFT_OUT = "left_out.jsonl"
 _REPORT = {"id", "audio", "reference", "text", "wer", "cer"}
 _OTHERS = (
@@ -32,13 +30,15 @@ def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def own_texts(folder: Path) -> set[str]:
-    """The digests of the .txt files that `transcribe` wrote into `folder`, as its journals have them."""
-    digests = set()
+def own_texts(folder: Path) -> tuple[set[str], set[str]]:
+    """Of the .txt files that `transcribe` wrote into `folder`: their digests, and the stems of those without one.
+
+    A journal of format 1 has no digests, so it cannot show that a file has been corrected since.
+    """
+    digests, stems = set(), set()
     for journal in folder.glob(".*[tT][xX][tT].journal"):
         with suppress(OSError, ValueError, AttributeError):
             entries = [json.loads(line) for line in journal.read_bytes().split(b"\n")[1:-1]]
             digests |= {entry.get("output") for entry in entries}
-            if any(not entry.get("output") for entry in entries):
-                logger.warning("%s may hold .txt files that transcribe wrote. They are taken as correct.", folder)
-    return digests
+            stems |= {entry["name"] for entry in entries if "name" in entry and not entry.get("output")}
+    return digests, stems

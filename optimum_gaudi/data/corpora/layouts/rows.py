@@ -68,7 +68,7 @@ def utterances_in(
     if layout.start is not None and layout.offset is None:
         settle_starts(clips, table.name)
     if layout.channel is not None:
-        settle_channels(clips, channels)
+        settle_channels(clips, channels, table.name, options)
     # NeMo gives the first segment of a recording no offset.
     if segmented := {clip.audio for clip in clips if clip.offset is not None}:
         for clip in clips:

@@ -99,13 +99,21 @@ def _bonus_for(text: str) -> float:
     return min(HOTWORD_LETTER * len(text.replace(" ", "")), HOTWORD_MOST)
 
 
+def can_spell(hotword: str, spelling: Spelling) -> bool:
+    return len(hotword) <= _LONGEST_HOTWORD and bool(_words_of(hotword, spelling))
+
+
 def _spelled(hotwords: Sequence[str], spelling: Spelling) -> list[str]:
     if len(hotwords) > _MOST_HOTWORDS or any(len(each) > _LONGEST_HOTWORD for each in hotwords):
         raise UsageError(f"Give up to {_MOST_HOTWORDS:,} hotwords, of up to {_LONGEST_HOTWORD} characters each.")
     phrases = []
     for hotword in hotwords:
-        ids, lacking = spelling.tokens(hotword)
-        if lacking or not (words := spelling.words(ids)):
+        if not (words := _words_of(hotword, spelling)):
             raise UsageError(f"The model's vocabulary cannot spell the hotword {hotword!r}. Write it as it is said.")
         phrases.append("".join(f"{word} " for word in words))
     return phrases
+
+
+def _words_of(hotword: str, spelling: Spelling) -> Sequence[str]:
+    ids, lacking = spelling.tokens(hotword)
+    return () if lacking else spelling.words(ids)

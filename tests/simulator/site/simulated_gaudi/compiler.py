@@ -50,7 +50,7 @@ def _runnable(traced, _):
 
 
 def _copies_an_input_back(node):
-    """A write to an input is traced as a new tensor and a copy. The bridge undoes that for two operators, on no view."""
+    """A write to an input becomes a new tensor and a copy. The bridge undoes that for two operators, on no view."""
     if node.target != torch.ops.aten.copy_.default:
         return False
     target, source = node.args[:2]
