@@ -176,7 +176,8 @@ def write_corpus(folder, texts=None, test_clips=5):
         manifest = csv.writer(file)
         manifest.writerow(["file_name", "text", "split"])
         for index, text in enumerate(texts):
-            soundfile.write(folder / f"clip{index:02}.wav", tones(text), 16_000)
+            level = 0.99 ** texts[:index].count(text)  # A text that is said again is another recording.
+            soundfile.write(folder / f"clip{index:02}.wav", level * tones(text), 16_000)
             manifest.writerow([f"clip{index:02}.wav", text, "train" if index < len(texts) - test_clips else "test"])
     return folder
 

@@ -77,11 +77,10 @@ def test_check_gives_the_plan_that_finetune_makes(checkpoint, corpus, tmp_path, 
 @pytest.mark.parametrize("kind", ["ctc", "whisper"])
 def test_check_leaves_out_and_plans_as_the_models_recipe_does(checkpoint, spoiled, tmp_path, capsys, kind):
     model = checkpoint if kind == "ctc" else write_whisper(tmp_path / "whisper")
-    assert main(
-        ["check", str(spoiled), f"--model={model}", "--per_device_train_batch_size=4", "--max_graphs=2", "--json"]
-    )
+    words = ["check", str(spoiled), f"--model={model}", "--per_device_train_batch_size=4", "--max_graphs=2", "--json"]
+    assert main(words + ["--max_duration_in_seconds=1"] * (kind == "whisper"))
     report = json.loads(capsys.readouterr().out)
-    flags = {"chars_to_ignore": "ж"} if kind == "ctc" else {"language": "en"}
+    flags = {"chars_to_ignore": "ж"} if kind == "ctc" else {"language": "en", "max_duration_in_seconds": 1}
     results = finetune(model, spoiled, tmp_path / "out", do_train=True, do_eval=True, **flags)
     assert (report["padding"], len(report["buckets"])) == (results["train_padding"], results["train_graphs"])
     assert sum(bucket["clips"] for bucket in report["buckets"]) == results["train_samples"]

@@ -171,14 +171,15 @@ def test_a_rerun_makes_only_what_is_missing(saved, run, data, tmp_path, caplog):
     assert "another layer" in run(*words, "--layer", 1, status=2)
 
 
-def test_mistakes(saved, run, data, tmp_path):
+def test_mistakes(saved, run, data, tmp_path, capsys):
     saved(WavLMForXVector, **SPEAKER)
     embed = ["embed", data, "--output", tmp_path / "out"]
     assert "Use embed" in run("classify", data, status=2)
     assert "no frames to pool" in run(*embed, "--pool", "none", status=2)
     assert "from 0 to 2" in run(*embed, "--layer", 3, status=2)
-    assert "Name a folder" in run(*embed, "--output", tmp_path / "a.npy", status=2)
-    assert "fixed windows" in run(*embed, "--model", write_whisper(tmp_path / "whisper"), status=2)
+    assert "Name a folder" in run("embed", data, "--output", tmp_path / "a.npy", status=2)
+    assert main([*map(str, embed), f"--model={write_whisper(tmp_path / 'whisper')}"]) == 2
+    assert "fixed windows" in capsys.readouterr().err
     saved(Wav2Vec2ForSequenceClassification)
     assert ".jsonl or .txt" in run("classify", data, "--output", tmp_path / "a.srt", status=2)
     assert "--beam_size does not apply" in run("evaluate", data, "--beam_size", 2, status=2)

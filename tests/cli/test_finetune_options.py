@@ -57,9 +57,9 @@ def test_lora_trains_its_matrices_and_the_head_and_saves_a_plain_model(checkpoin
 
 def test_it_stops_early_and_keeps_the_lowest_wer_although_no_save_was_due(checkpoint, corpus, tmp_path, monkeypatch):
     scores = iter([0.9, 0.3, 0.5, 0.3, 0.0, 0.0])
-    monkeypatch.setattr(recipe, "error_rates", lambda *_: {"wer": next(scores)})
+    monkeypatch.setattr(recipe, "error_rates", lambda *_: {"wer": next(scores), "cer": 0.0})
     flags = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 8, "save_total_limit": 2, "max_steps": 30}
-    flags |= {"early_stopping_patience": 2, "learning_rate": 1e-2}
+    flags |= {"early_stopping_patience": 2, "learning_rate": 1e-2, "eval_split_name": "test"}
     for _ in range(2):
         finetune(checkpoint, corpus, tmp_path, resume_from_checkpoint=True, **flags)
         assert history(tmp_path)[-1]["step"] == 8

@@ -9,6 +9,7 @@ import pytest
 
 from optimum_gaudi.backends import card_is_present
 from optimum_gaudi.cli import main
+from optimum_gaudi.cli.parser import overridden
 
 from ..helpers import finetune, finetune_command, write_checkpoint, write_corpus
 
@@ -131,7 +132,7 @@ def test_an_output_that_exists_or_cannot_be_a_folder(refused, command, data):
     (data / "clip03.txt").write_text("mine")
     refused(command("transcribe", "--output", data), "clip03.txt already exists", "--overwrite")
     refused(command("transcribe", "--output", data / "clip00.wav" / "x"), "not a folder")
-    refused(command("finetune", "--output_dir", data / "clip00.wav"), "not a folder")
+    refused(overridden(command("finetune"), ["--output_dir", str(data / "clip00.wav")]), "not a folder")
 
 
 def test_text_that_the_vocabulary_cannot_spell(refused, command, data):

@@ -11,6 +11,7 @@ from transformers import AutoFeatureExtractor, AutoModelForAudioClassification, 
 import optimum_gaudi
 from optimum_gaudi import Transcriber
 from optimum_gaudi.cli import main
+from optimum_gaudi.cli.parser import overridden
 
 from ..data.test_corpus import wav, write
 from ..family import BY_ID
@@ -97,7 +98,7 @@ def test_a_flag_that_contradicts_the_checkpoint_is_refused_by_name(stopped, chec
     if "=" not in flag:
         flag += f"={write_checkpoint(tmp_path / 'other', initializer_range=0.3)}"
     command = finetune_command(checkpoint, corpus, tmp_path / "out", resume_from_checkpoint=stopped / "checkpoint-2")
-    assert main([*command, "--max_steps=4", f"--{flag}"]) == 2
+    assert main(overridden(command, ["--max_steps=4", f"--{flag}"])) == 2
     assert f"checkpoint-2: --{flag.partition('=')[0]} " in capsys.readouterr().err
 
 

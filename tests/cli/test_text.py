@@ -38,9 +38,8 @@ def corpus_of(folder, *rows, seconds=0.9):
     """Rows of a text, a language and a split."""
     folder.mkdir()
     for index in range(len(rows)):
-        soundfile.write(
-            folder / f"{index}.wav", np.resize(tones("abcd"[index % 4] + " "), round(16_000 * seconds)), 16_000
-        )
+        samples = 0.99 ** (index // 4) * tones("abcd"[index % 4] + " ")
+        soundfile.write(folder / f"{index}.wav", np.resize(samples, round(16_000 * seconds)), 16_000)
     lines = "".join(f"{index}.wav,{','.join(row)}\n" for index, row in enumerate(rows))
     (folder / "metadata.csv").write_text(f"file_name,text,language,split\n{lines}", encoding="utf-8")
     return folder

@@ -58,7 +58,7 @@ def test_evaluate_scores_the_test_split(run, corpus, expected):
         for text in list(expected.values())[-5:]
     ]
     seconds = [len(text) / 10 for text in said]
-    assert result.pop("rtfx") > 0
+    assert result.pop("rtfx") > 0 and result.pop("split") == "test"
     edits = jiwer.process_words(said, heard)
     assert result.pop("normalization").startswith("standard: NFKC") and result.pop("failed") == []
     errors = [row["substitutions"] + row["deletions"] + row["insertions"] for row in result.pop("worst")]
@@ -77,4 +77,4 @@ def test_evaluate_scores_the_test_split(run, corpus, expected):
             "busy_slots": None,
         }
     )
-    assert run("evaluate", corpus, "--split", "train").splitlines()[0].endswith("on 14 clips")
+    assert run("evaluate", corpus, "--split", "train").splitlines()[0].endswith("on 14 clips of the split train")

@@ -40,7 +40,7 @@ def whisper(tmp_path_factory):
 def short_corpus(tmp_path_factory):
     folder = write_corpus(tmp_path_factory.mktemp("short"), ["a", "bb", "ccc d", "d a"] * 3, test_clips=4)
     for index in range(12):
-        soundfile.write(folder / f"clip{index:02}.wav", tones(" bdx"[index % 4] * 9), 16_000)
+        soundfile.write(folder / f"clip{index:02}.wav", 0.999**index * tones(" bdx"[index % 4] * 9), 16_000)
     return folder
 
 
@@ -104,12 +104,14 @@ def test_finetune_selects_the_recipe_learns_and_stock_agrees(short_corpus, tmp_p
     assert json.loads((tmp_path / "out/generation_config.json").read_text())["language"] == "german"
 
 
-def test_clips_beyond_the_window_or_the_decoder_are_named_before_step_1(whisper, tmp_path, caplog):
+def test_clips_beyond_the_window_or_the_decoder_are_named_before_step_1(whisper, tmp_path, caplog, capsys):
     corpus = write_corpus(tmp_path / "data", ["abcd abcd abcd", "a", "b", "c"], test_clips=1)
     (corpus / "metadata.csv").write_text((corpus / "metadata.csv").read_text().replace("wav,a,", f"wav,{'x' * 37},"))
-    assert finetune(whisper, corpus, tmp_path / "out")["train_samples"] == 1
+    assert main(finetune_command(whisper, corpus, tmp_path / "out")) == 2
+    assert "1.4 s of the 1.6 s of training audio would be left out" in capsys.readouterr().err
+    assert finetune(whisper, corpus, tmp_path / "out", max_duration_in_seconds=1)["train_samples"] == 1
     assert "1 clips longer than Whisper's 1 s (clip00)" in caplog.text and "sounds like" in caplog.text
-    assert "1 clips with more than Whisper's 40 tokens (clip01). It has 41." in caplog.text
+    assert "1 clips with more than Whisper's 40 tokens (clip01), 0.1 s in all. It has 41." in caplog.text
     assert main(["check", str(corpus), "--model", str(whisper)]) == 1
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,9 +20,16 @@ from optimum_gaudi.errors import UsageError
 from optimum_gaudi.recipes.ctc import CTCRecipe
 
 from ..helpers import finetune, tones, write_corpus
-from .test_corpus import RAMP, clips, rows, wav, write
+from . import test_corpus
+from .test_corpus import RAMP, clips, rows, wav
 
 CLIP = wav(RAMP[:800])
+
+
+def write(root, files):
+    """Each `CLIP` becomes a recording of its own, as a copy of a held-out clip would not be trained on."""
+    own = {name: wav(RAMP[zlib.crc32(name.encode()) % 30_000 :][:800]) for name in files if files[name] is CLIP}
+    return test_corpus.write(root, files | own)
 
 
 def chosen(root, do_train=False, **flags):

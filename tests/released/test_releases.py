@@ -17,10 +17,12 @@ import optimum_gaudi
 from optimum_gaudi import GaudiSeq2SeqTrainingArguments, GaudiTrainingArguments, Transcriber
 from optimum_gaudi.cli import main
 
+from ..cli.test_safe_defaults import corpus_of
 from ..helpers import (
     RANDOMNESS,
     ROOT,
     assert_close,
+    finetune,
     finetune_command,
     stock_model,
     weights,
@@ -35,13 +37,16 @@ pytestmark = pytest.mark.slow
 RUN = {"max_steps": 6, "save_steps": 4, "learning_rate": 1e-3, "do_train": True, "bf16": False}
 
 
-@pytest.fixture(scope="module", params=["a45a90b"])
-def release(request, tmp_path_factory):
-    """Runs `work.py` on that commit's package."""
-    archive = subprocess.run(["git", "archive", request.param, "optimum_gaudi"], cwd=ROOT, capture_output=True)
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return checked_out("a45a90b", tmp_path_factory.mktemp("release"))
+
+
+def checked_out(commit, home):
+    """A function that runs `work.py` on that commit's package."""
+    archive = subprocess.run(["git", "archive", commit, "optimum_gaudi"], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"needs commit {request.param} in the git history")
-    home = tmp_path_factory.mktemp("release")
+        pytest.skip(f"needs commit {commit} in the git history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=home, check=True)
 
     def run(*paths, variables=(), **job):
@@ -101,6 +106,31 @@ def test_a_checkpoint_resumes_to_the_weights_that_the_release_reached(stored, ru
     (folder / "model.safetensors").unlink()
     assert main([*commands[run], f"--resume_from_checkpoint={folder / 'checkpoint-4'}"]) == 0
     assert_same_change(weights(folder), reached, start)
+
+
+@pytest.mark.parametrize("commit", ["a45a90b", "a692819"])
+def test_a_run_resumes_with_the_clips_buckets_and_split_that_it_began_with(commit, checkpoint, tmp_path):
+    data = corpus_of(tmp_path / "data", train=[25, 22, 3, 2, 1, 1, 0.6, 0.5, 0.5], dev=[0.4], test=[0.5, 0.6])
+    shutil.copy(data / "test0.wav", data / "train8.wav")
+    flags = RUN | {"per_device_train_batch_size": 2, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    flags |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "resume_from_checkpoint": True}
+    command = finetune_command(checkpoint, data, out := tmp_path / "out", device="cpu", **flags)
+    (home := tmp_path / "release").mkdir()
+    checked_out(commit, home)(folder=tmp_path, commands=[command])
+    unbroken, start = shutil.copytree(out, tmp_path / "unbroken"), weights(checkpoint)
+    for lost in ((4, 6), (6,)):  # The second goes on from a checkpoint of today's.
+        for step in lost:
+            shutil.rmtree(out / f"checkpoint-{step}")
+        assert main(command) == 0
+        results = json.loads((out / "all_results.json").read_text())
+        assert (results["train_samples"], results["validation_split"]) == (7, "test")
+        assert_same_change(weights(out / "checkpoint-6"), weights(unbroken / "checkpoint-6"), start)
+        plans = [
+            json.loads((each / "checkpoint-6/gaudi_checkpoint.json").read_text())["run"] for each in (out, unbroken)
+        ]
+        assert plans[0] == plans[1]
+    afresh = finetune(checkpoint, data, tmp_path / "new", **flags)
+    assert (afresh["train_samples"], afresh["validation_split"]) == (8, "dev")
 
 
 def assert_same_change(actual, expected, start):

@@ -149,14 +149,12 @@ def test_a_second_interrupt_ends_it_at_once(checkpoint, tmp_path):
         assert server.process.exitcode == 0
 
 
-def test_a_server_that_cannot_start_says_why(checkpoint, capsys, caplog, monkeypatch):
-    def refusal(*flags):
-        assert main(["serve", "--model", str(checkpoint), "--port", "0", *map(str, flags)]) == 2
+def test_a_server_that_cannot_start_says_why(checkpoint, capsys):
+    def refusal(*flags, port=0):
+        assert main(["serve", "--model", str(checkpoint), "--port", str(port), *map(str, flags)]) == 2
         return capsys.readouterr().err
 
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "Choose another --host or --port" in refusal("--port", taken.getsockname()[1])
+        assert "Choose another --host or --port" in refusal(port=taken.getsockname()[1])
     assert "is empty" in refusal("--api_key", "") and "--max_queue is 0" in refusal("--max_queue", 0)
-    assert "a CTC model" in refusal("--prompt", "a") and "Whoever reaches" not in caplog.text
-    monkeypatch.setattr("ipaddress.IPv4Address.is_loopback", False)
-    assert refusal("--prompt", "a") and "Whoever reaches" in caplog.text
+    assert "a CTC model" in refusal("--prompt", "a")

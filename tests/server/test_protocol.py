@@ -18,6 +18,7 @@ from openai.types.audio import (
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from optimum_gaudi.cli import main
+from optimum_gaudi.cli.parser import overridden
 from optimum_gaudi.inference.ctc.line import _is_same
 from optimum_gaudi.models.whisper.prompts import code_of
 
@@ -29,8 +30,8 @@ def command(checkpoint, tiny_whisper, tmp_path, capsys):
     def run(kind, audio, *flags):
         (tmp_path / "a.wav").write_bytes(audio)
         model = [checkpoint, "--window_seconds", 4] if kind == "ctc" else [tiny_whisper, "--temperature", 0, 0.5]
-        words = ["transcribe", tmp_path / "a.wav", "--device", "cpu", "--dtype", "float32", "--model", *model, *flags]
-        assert main(list(map(str, words))) == 0
+        words = ["transcribe", tmp_path / "a.wav", "--device", "cpu", "--dtype", "float32", "--model", *model]
+        assert main(overridden(list(map(str, words)), list(map(str, flags)))) == 0
         return capsys.readouterr().out
 
     return run

@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from optimum_gaudi.cli import main
-from optimum_gaudi.data.utterance import Utterance
+from optimum_gaudi.data.batching import loading
 from optimum_gaudi.training.checkpoints import store
 from optimum_gaudi.training.trainer import GaudiTrainer
 
@@ -124,8 +124,8 @@ def test_sigterm_to_the_whole_job_saves_and_exits(checkpoint, corpus, unbroken, 
 
 def test_skipped_audio_is_not_decoded_and_a_finished_run_takes_no_step(checkpoint, corpus, tmp_path, monkeypatch):
     finetune(checkpoint, corpus, tmp_path, **RUN | {"save_total_limit": None})
-    finished, load, decoded = (tmp_path / "model.safetensors").read_bytes(), Utterance.blocks, []
-    monkeypatch.setattr(Utterance, "blocks", lambda clip, rate: decoded.append(clip) or load(clip, rate))
+    finished, load, decoded = (tmp_path / "model.safetensors").read_bytes(), loading.load, []
+    monkeypatch.setattr(loading, "load", lambda clip, rate: decoded.append(clip) or load(clip, rate))
     for resume, clips in ((True, 0), (tmp_path / "checkpoint-9", 4)):
         finetune(checkpoint, corpus, tmp_path, resume_from_checkpoint=resume, **RUN | {"save_total_limit": None})
         assert (len(decoded), (tmp_path / "model.safetensors").read_bytes()) == (clips, finished)

@@ -76,9 +76,16 @@ def test_model_init_is_adapted_and_the_kernels_are_logged_once(tmp_path, caplog)
     assert lines == [f"Running on CPU in float32, no graphs; {kernels}"]
 
 
-def test_batches_without_a_mask_get_one_warning_with_the_remedy(tmp_path, caplog):
-    trained(tmp_path, examples([2000] * 2), collate=default_data_collator, max_steps=3)
-    assert caplog.text.count("return_attention_mask=True") == 1
+def test_padding_without_a_mask_changes_neither_training_nor_predictions(tmp_path):
+    def without_a_mask(rows):
+        return {name: tensor for name, tensor in pad_examples(rows).items() if name != "attention_mask"}
+
+    data, results = examples([2000, 6000, 3500, 900]), []
+    for collate in (pad_examples, without_a_mask):
+        args = GaudiTrainingArguments(str(tmp_path), **SGD, per_device_train_batch_size=4, max_steps=2)
+        trainer = GaudiTrainer(stock_model(), None, args, collate, data)
+        results.append((trainer.train().training_loss, trainer.predict(data).predictions))
+    assert_close(*results, 0)
 
 
 @pytest.mark.parametrize("native", [False, True])

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -62,8 +63,8 @@ class CTCRecipe(Recipe):
 
     def dataset(self, clips: list[Utterance], labels: Labels) -> SpeechDataset:
         has_default_limit = self.data_args.max_duration_in_seconds is None and self.rules > 1
-        return SpeechDataset(
-            clips, self.frontend, labels, seconds_per_row=FULL_BATCH_SECONDS if has_default_limit else None
+        return replace(
+            super().dataset(clips, labels), seconds_per_row=FULL_BATCH_SECONDS if has_default_limit else None
         )
 
     def label(self, clips: Sequence[Utterance]) -> Labels:

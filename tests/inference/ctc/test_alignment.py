@@ -126,8 +126,8 @@ def run(checkpoint, tmp_path, monkeypatch, capsys):
     (tmp_path / "talk.txt").write_text(TEXT)
     monkeypatch.setattr(CTCEngine, "_read", lambda *_: [spoken(heard, LETTERS)])
 
-    def command(*flags, data=tmp_path / "talk.wav", status=0):
-        assert main(list(map(str, ["align", data, "--model", checkpoint, "--device", "cpu", *flags]))) == status
+    def command(*flags, data=tmp_path / "talk.wav", model=checkpoint, status=0):
+        assert main(list(map(str, ["align", data, "--model", model, "--device", "cpu", *flags]))) == status
         return capsys.readouterr()[status == 2]
 
     return command
@@ -180,6 +180,6 @@ def test_cut_writes_a_corpus_and_lists_the_rest(run, checkpoint, tmp_path, caplo
 
 
 def test_mistakes(run, tmp_path, caplog):
-    assert "no CTC head" in run("--model", write_whisper(tmp_path / "whisper"), status=2)
+    assert "no CTC head" in run(model=write_whisper(tmp_path / "whisper"), status=2)
     (tmp_path / "talk.txt").unlink()
     assert run(status=1) == "" and "has no transcript" in caplog.text

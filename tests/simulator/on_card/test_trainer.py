@@ -15,6 +15,7 @@ from optimum_gaudi.cli import main
 from optimum_gaudi.errors import UsageError
 from optimum_gaudi.training.batches.planned import PlannedBatches
 
+from ...cli.test_safe_defaults import corpus_of
 from ...hardware.helpers import UNGRAPHED, best_runner, on_card
 from ...helpers import (
     RANDOMNESS,
@@ -239,3 +240,12 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(checkpoint, corpus, tmp_p
     unbroken = (tmp_path / "model.safetensors").read_bytes()
     finetune(checkpoint, corpus, tmp_path, "hpu", resume_from_checkpoint=tmp_path / "checkpoint-3", **flags)
     assert (tmp_path / "model.safetensors").read_bytes() == unbroken
+
+
+def test_the_test_splits_graphs_take_the_place_of_validations(checkpoint, tmp_path, caplog):
+    data = corpus_of(tmp_path / "data", train=[0.5] * 4, dev=[0.4], test=[0.7])
+    flags = {"eval_strategy": "steps", "eval_steps": 1, "max_graphs": 1, "save_strategy": "no"}
+    with watch() as seen:
+        on_card = finetune(checkpoint, data, tmp_path / "card", "hpu", mask_time_prob=0, learning_rate=0, **flags)
+    assert seen["uncaptured"] == 0 and "are taken" not in caplog.text and "after warm-up" not in caplog.text
+    assert on_card["eval_split"] == "test" and seen["capture" if is_lazy() else "dynamo_graph"] >= 3
