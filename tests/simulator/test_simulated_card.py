@@ -108,13 +108,13 @@ def test_optimum_habanas_one_card_command_runs_on_a_local_model_corpus_and_confi
     stock_model(Wav2Vec2Model, feat_extract_norm="layer", do_stable_layer_norm=True).save_pretrained(
         write_checkpoint(tmp_path / "model")
     )
-    for split in ("train-clean-100", "dev-clean", "dev-other"):
+    for level, split in enumerate(("train-clean-100", "dev-clean", "dev-other"), 1):
         chapter = tmp_path / "LibriSpeech" / split / "1" / "2"
         chapter.mkdir(parents=True)
         texts = {f"1-2-{n}": "AB, CD!"[: 2 + n] for n in range(6 if "clean" in split else 1)}
         (chapter / "1-2.trans.txt").write_text("".join(f"{id} {text}\n" for id, text in texts.items()))
         for id, text in texts.items():
-            soundfile.write(chapter / f"{id}.flac", tones(text), 16_000)
+            soundfile.write(chapter / f"{id}.flac", tones(text) / level, 16_000)
     lists = {"autocast_bf16_ops": ["linear", "conv1d", "bmm"], "autocast_fp32_ops": ["layer_norm"]}
     config = GaudiConfig(use_fused_adam=True, use_fused_clip_norm=True, use_torch_autocast=True, **lists)
     config.save_pretrained(tmp_path / "config")
