@@ -15,6 +15,7 @@ EXTRAS = {
 }
 TEST = [
     *(package for extra in EXTRAS.values() for package in extra),
+    "charset-normalizer",  # Earlier releases need it, and tests run them from the history.
     "httpx2",
     "hypothesis",
     "openai",
