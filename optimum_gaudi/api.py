@@ -1,32 +1,25 @@
-"""The commands as functions, for corpora that are in memory."""
+"""The commands as functions. Their keywords are the commands' flags."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 from .backends import select_backend
 from .bridge_environment import export, variables_for
 from .checkpoints import Checkpoint
-from .data.corpora.corpus import ReadOptions
 from .errors import UsageError
-from .inference.jobs import accuracy, evaluation
-from .inference.jobs.commands import transcribing
-from .inference.jobs.crew import Model
 from .inference.transcriber import Transcriber
-from .inference.vectors.loading import Loader
+from .jobs import commands, evaluation
 from .recipes import recipe_for
 
-_Model = str | os.PathLike[str] | Transcriber
+_Path = str | os.PathLike[str]
 
 
-def finetune(
-    model: str | os.PathLike[str], data: Any, output_dir: str | os.PathLike[str], **flags: Any
-) -> dict[str, Any]:
+def finetune(model: _Path, data: Any, output_dir: _Path, **flags: Any) -> dict[str, Any]:
     """`optimum-gaudi finetune`, with its flags as keywords. `data` may also be a `Dataset` or `DatasetDict`."""
     name = os.fspath(model)
-    export(variables_for(flags.pop("hpu_mode", None), flags.pop("recipe_cache_dir", None)))
+    _set_up_the_bridge(flags)
     if (device := str(flags.pop("device", "auto"))) != "auto":
         select_backend(device)
         flags |= {"hpu": {"use_habana": True}, "cpu": {"use_cpu": True}, "cuda": {"use_habana": False}}[device]
@@ -43,44 +36,37 @@ def finetune(
     return recipe(*(kind(**share) for kind, share in zip(classes, shares, strict=True))).run()
 
 
-def evaluate(
-    model: _Model | Sequence[_Model],
-    data: Any,
-    *,
-    split: str | None = None,
-    audio_column_name: str | None = None,
-    text_column_name: str | None = None,
-    normalization: str = "standard",
-    encoding: str | None = None,
-    audio_root: str | None = None,
-    channel: int | None = None,
-    layout: str | None = None,
-    label_column_name: str | None = None,
-) -> dict[str, Any]:
+def evaluate(model: _Path | Transcriber | Sequence[_Path | Transcriber], data: Any, **flags: Any) -> dict[str, Any]:
     """What `optimum-gaudi evaluate --json` prints, for one model or a list of them, or for one classifier.
 
-    `data` may also be a `Dataset` or `DatasetDict`. To choose a device or a language, pass a `Transcriber`.
+    `data` may also be a `Dataset` or `DatasetDict`.
     """
+    _set_up_the_bridge(flags)
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
-    if not models:
-        raise UsageError("The list of models is empty. Give at least one.")
-    options = ReadOptions(
-        audio_column=audio_column_name,
-        text_column=text_column_name,
-        encoding=encoding,
-        audio_root=audio_root,
-        channel=channel,
-        layout=layout,
-        label_column=label_column_name,
-    )
-    names = [os.fspath(each) for each in models if not isinstance(each, Transcriber)]
-    if accuracy.is_classifier(names, len(models)):
-        classifier = Model(names[0], partial(Loader(names[0]).classifier, 1))
-        return accuracy.evaluate_classifier(data, classifier, options, split=split)
-    return evaluation.evaluate(data, list(map(_to_load, models)), options, split=split, normalization=normalization)
+    return evaluation.evaluate(models, data, **flags)
 
 
-def _to_load(model: Any) -> Model:
-    if isinstance(model, Transcriber):
-        return Model(model.model.name_or_path or type(model.model).__name__, lambda: model._engine)
-    return Model(os.fspath(model), partial(transcribing, model))
+def transcribe(model: _Path, inputs: Any, output: _Path | None, **flags: Any) -> dict[str, Any]:
+    """`optimum-gaudi transcribe`, a job that a second call resumes. `inputs` is a path, several, or a dataset.
+
+    Returns the numbers of "clips" and of those "written" now, and lists what "failed", what is "outdated" but was
+    kept for an edit, and all "warnings".
+    """
+    _set_up_the_bridge(flags)
+    return commands.transcribe(_name_of(model), inputs, output, **flags)
+
+
+def align(model: _Path, inputs: Any, output: _Path | None, **flags: Any) -> dict[str, Any]:
+    """`optimum-gaudi align`. It takes and returns what `transcribe` does."""
+    _set_up_the_bridge(flags)
+    return commands.align(_name_of(model), inputs, output, **flags)
+
+
+def _name_of(model: Any) -> str:
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError("A job knows its model by its files. Pass a folder or a name, or call transcribe_many.")
+    return os.fspath(model)
+
+
+def _set_up_the_bridge(flags: dict[str, Any]) -> None:
+    export(variables_for(flags.pop("hpu_mode", None), flags.pop("recipe_cache_dir", None)))

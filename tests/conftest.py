@@ -60,4 +60,4 @@ def corpus(tmp_path_factory):
 def tones_are_speech(request, monkeypatch):
     """The tiny models' language is tones, in which Silero finds no voice. With real recordings it is left in place."""
     if "speech" not in request.fixturenames:
-        monkeypatch.setattr("optimum_gaudi.inference.whisper.voice.silero", lambda: any_sound)
+        monkeypatch.setattr("optimum_gaudi.inference.segmenters.vad.silero", lambda: any_sound)

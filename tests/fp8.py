@@ -41,7 +41,7 @@ def quant_config(monkeypatch, folder, **settings):
 @torch.no_grad()
 def logits_of(transcriber, inputs):
     """By the runner's own path, so under graphs or compiled where the plan says so."""
-    runner = transcriber._engine.runner
+    runner = transcriber._pipeline.runner
     inputs = {name: tensor.to(transcriber.model.device) for name, tensor in inputs.items() if tensor is not None}
     if "input_features" in inputs:
         inputs["input_features"] = inputs["input_features"].to(transcriber.model.dtype)

@@ -218,3 +218,8 @@ def weights(folder):
 
 def history(output):
     return json.loads((output / "trainer_state.json").read_text())["log_history"]
+
+
+def files_in(folder):
+    """The content of each that is not hidden, at any depth."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}

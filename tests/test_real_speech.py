@@ -7,11 +7,9 @@ import soxr
 import torch
 from transformers import AutoFeatureExtractor, Wav2Vec2ForCTC, WhisperForConditionalGeneration
 
-from optimum_gaudi import Transcriber, adapt_model
+from optimum_gaudi import Transcriber, adapt_model, evaluate
 from optimum_gaudi.backends import select_backend
 from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
-from optimum_gaudi.inference.jobs.crew import Model
-from optimum_gaudi.inference.jobs.evaluation import evaluate
 from optimum_gaudi.models.frontend import normalize
 
 from .helpers import REAL_MODEL, read_all, stock_transcripts
@@ -59,17 +57,16 @@ def test_logits_of_padded_telephone_audio_equal_stocks(speech):
 
 def test_every_real_format_and_layout_is_scored(speech):
     formats, transcriber = speech / "formats", Transcriber.from_pretrained(REAL_MODEL, device="cpu")
-    models = [Model(REAL_MODEL, lambda: transcriber._engine)]
     for name, options, count, worst_wer in (
         ("audio", {}, 12, 0.6),
         ("common_voice", {}, 50, 0.4),
         ("nemo", {"audio_root": str(formats / "nemo")}, 5, 0.1),
     ):
-        result = evaluate(formats / name, models, ReadOptions(**options))
+        result = evaluate(transcriber, formats / name, **options)
         print(name, result["wer"])
         assert (result["clips"], result["failed"]) == (count, []) and result["wer"] < worst_wer
     with pytest.raises(ValueError, match=r"lbi-1272-135031-0000 is a shell command \(sox"):
-        evaluate(formats / "kaldi", models, ReadOptions())
+        evaluate(transcriber, formats / "kaldi")
 
 
 @pytest.mark.long

@@ -15,7 +15,7 @@ from transformers import (
 
 from optimum_gaudi import adapt_model
 from optimum_gaudi.execution.decoding import Batch, Slot
-from optimum_gaudi.inference.whisper.listener import Listener
+from optimum_gaudi.inference.pipelines.whisper.pipeline import WhisperPipeline
 from optimum_gaudi.models.whisper.decoding.search import Written
 
 SPECIAL = "endoftext startoftranscript en zh de translate transcribe startoflm startofprev nospeech notimestamps"
@@ -89,10 +89,10 @@ def write_whisper(folder, untimed=True, seconds=1, **overrides):
 
 def script(monkeypatch, write):
     """`write(audio, request)` stands in for the decoder. It gives tokens, times as floats, and perhaps figures."""
-    features, heard = Listener.features, {}
+    features, heard = WhisperPipeline.features, {}
 
-    def remembered(listener, audio):
-        made = features(listener, audio)
+    def remembered(pipeline, audio):
+        made = features(pipeline, audio)
         heard[id(made)] = made, audio
         return made
 
@@ -104,8 +104,8 @@ def script(monkeypatch, write):
             room = request.limit - len(request.context) - len(request.prompt)
             batch._resume(slot, Written(tokens[:room], -0.1, 0.0, len(tokens) >= room, 1)._replace(**figures))
 
-    monkeypatch.setattr(Listener, "features", remembered)
-    monkeypatch.setattr(Slot, "hear", lambda slot, made: setattr(slot, "audio", heard[id(made)][1]))
+    monkeypatch.setattr(WhisperPipeline, "features", remembered)
+    monkeypatch.setattr(Slot, "encode", lambda slot, made: setattr(slot, "audio", heard[id(made)][1]))
     monkeypatch.setattr(Batch, "advance", advance)
 
 

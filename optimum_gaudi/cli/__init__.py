@@ -10,7 +10,7 @@ from importlib import import_module
 
 from ..errors import UsageError
 from ..version import __version__
-from . import align, benchmark, calibrate, check, doctor, evaluate, finetune, jobs, serve
+from . import benchmark, calibrate, check, doctor, evaluate, finetune, jobs, serve
 from .parser import Parser, add_bridge_flags, apply_bridge_flags
 from .training_help import main_flags
 
@@ -42,7 +42,7 @@ def _run(argv: list[str], is_the_process: bool) -> int:
         jobs.add_transcribe,
         evaluate.add_command,
         serve.add_command,
-        align.add_command,
+        jobs.add_align,
         jobs.add_classify,
         jobs.add_embed,
         calibrate.add_command,

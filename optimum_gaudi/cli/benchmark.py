@@ -37,7 +37,7 @@ def add_command(commands: Any) -> Parser:
 
 def _run(options: argparse.Namespace) -> None:
     from ..errors import UsageError
-    from ..inference.jobs.writing import check_writable_folder
+    from ..files import check_writable_folder
     from ..tools.benchmark import BenchmarkOptions, benchmark
 
     demo, to_file = Path(__file__).parents[2] / "examples/demo/corpus", options.json not in (None, Path("-"))

@@ -36,14 +36,4 @@ def _channel(text: str) -> int | str:
 def read_options(options: argparse.Namespace) -> Any:
     from ..data.corpora.corpus import ReadOptions
 
-    return ReadOptions(
-        needs="text" if "text_column_name" in options else None,
-        audio_column=options.audio_column_name,
-        text_column=getattr(options, "text_column_name", None),
-        label_column=getattr(options, "label_column_name", None),
-        audio_root=options.audio_root,
-        channel=None if options.channel == EACH else options.channel,
-        layout=options.layout,
-        encoding=options.encoding,
-        hub_config=options.dataset_config_name,
-    )
+    return ReadOptions.of_flags(dict(vars(options)), "text" if "text_column_name" in options else None)

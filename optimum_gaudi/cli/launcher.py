@@ -17,7 +17,7 @@ def shared(run: Callable[[argparse.Namespace, Any], int]) -> Callable[[argparse.
         if not (options.is_the_process and _is_launched()):
             return run(options, None)
         from ..backends.cuda import choose_gpu
-        from ..inference.jobs.crew import joined
+        from ..jobs.crew import joined
 
         choose_card(local_rank := int(os.environ.get("LOCAL_RANK", 0)))
         if options.device in ("auto", "cuda"):

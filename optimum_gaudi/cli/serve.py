@@ -5,8 +5,9 @@ import os
 from typing import Any
 
 from ..errors import import_extra
+from ..inference.options import TEXT
 from ..server.settings import KEY_VARIABLE, Settings
-from .model_flags import add_model_flags, add_timestamps_flag, decoding_options, sole_model, transcribing_model
+from .model_flags import add_model_flags, keywords_of, sole_model
 from .parser import Parser
 
 _LIMITS = {
@@ -31,8 +32,7 @@ def add_command(commands: Any) -> Parser:
         parser.flag(
             name, type=kind, default=getattr(Settings, name), metavar="N", help=f"{meaning}; default: %(default)s"
         )
-    add_model_flags(parser)
-    add_timestamps_flag(parser)
+    add_model_flags(parser, TEXT)
     parser.set_defaults(run=_run)
     return parser
 
@@ -45,6 +45,8 @@ def _run(options: argparse.Namespace) -> None:
     settings = Settings(sole_model(options), options.host, options.port, key, **passed_on)
     for package in ("fastapi", "uvicorn", "python_multipart", "prometheus_client", "langcodes"):
         import_extra(package, "serve", "The server")
+    from ..jobs.commands import model_of
     from ..server.service import Service
 
-    Service(settings, decoding_options(options)).run(transcribing_model(settings.model, options).load)
+    model = model_of(settings.model, keywords_of(options))
+    Service(settings).run(model.recognizer)

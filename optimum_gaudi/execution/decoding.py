@@ -19,9 +19,9 @@ STEPS_PER_READ = 8
 # Whole vectors, so that the order of a row's sums does not depend on how long its neighbours are.
 _POSITIONS_AT_A_TIME = 32
 
-Writing = Generator[Request, Written, None]
+Writing = Generator[Request, Written, Any]
 Task = Callable[["Slot"], Writing]
-"""It has its slot hear a window, then yields each request and is sent what was written."""
+"""It has its slot encode a window, then yields each request and is sent what was written."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Slot:
     def __init__(self, batch: "Batch", index: int, owner: object) -> None:
         self._batch, self.index, self.owner = batch, index, owner
 
-    def hear(self, features: Tensor) -> None:
+    def encode(self, features: Tensor) -> None:
         """`[1, bins, frames]`."""
         self._batch.run("encode", self.index, features.to(self._batch.state.model.dtype))
 
@@ -187,7 +187,7 @@ class StaticDecoder:
         rows, limit = features.split(1), min(limit, self.runner.model.config.max_target_positions)
 
         def write(row: int, prompt: Sequence[int], slot: Slot) -> Writing:
-            slot.hear(rows[row])
+            slot.encode(rows[row])
             texts[row] = (yield Request(slot.with_language(prompt), limit)).tokens
 
         tasks = [partial(write, row, prompt) for row, prompt in enumerate(prompts) if prompt and len(prompt) < limit]

@@ -9,9 +9,10 @@ import jiwer
 import regex
 
 from ..data.text.casing import lower
+from ..data.text.spelling import UNSPACED
 from ..data.text.vocabulary import clean
 from ..errors import UsageError
-from .transcript import UNSPACED, join_words
+from .transcript import join_words
 
 NORMALIZATIONS = {
     "standard": "NFKC, case-folded, no punctuation but apostrophes in words; in unspaced scripts a character is a word",
@@ -99,5 +100,5 @@ def error_rates(
 ) -> dict[str, float]:
     """`references` are the corpus's own text, never decoded labels."""
     rows = zip(references, hypotheses, languages or [None] * len(references), strict=True)
-    result = totals([Score.of(said, heard, ignored, language=language) for said, heard, language in rows])
+    result = totals([Score.of(said, written, ignored, language=language) for said, written, language in rows])
     return {name: result[name] for name in ("wer", "cer")}

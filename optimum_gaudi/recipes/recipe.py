@@ -16,7 +16,7 @@ from ..data.batching.loading import SpeechDataset
 from ..data.corpora.corpus import Corpus
 from ..data.corpora.screening import Finding
 from ..data.utterance import Utterance
-from ..inference.jobs.writing import check_writable_folder, sole_writer
+from ..files import check_writable_folder, sole_writer
 from ..inference.scoring import error_rates
 from ..log import logger
 from ..models.frontend import Frontend

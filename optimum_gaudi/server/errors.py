@@ -6,6 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from ..data.audio.decoders import AudioError
 from ..errors import UsageError, first_line
 from ..log import logger
 from ..printable import printable
@@ -20,7 +21,7 @@ _TYPES = {
 }
 
 
-class Refusal(Exception):
+class APIError(Exception):
     def __init__(
         self,
         message: str,
@@ -33,11 +34,11 @@ class Refusal(Exception):
         self.param, self.status, self.code, self.headers = param, status, code, headers
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(cls, error: Exception) -> "APIError":
+        if isinstance(error, APIError):
             return error
         if isinstance(error, UsageError):
-            return cls(str(error))
+            return cls(str(error), "file" if isinstance(error, AudioError) else None)
         if isinstance(error, HTTPException):
             return cls(error.detail, status=error.status_code, headers=error.headers)
         logger.error("A request failed: %s.", first_line(error), exc_info=error)

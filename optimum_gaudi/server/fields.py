@@ -3,18 +3,21 @@
 import base64
 import json
 import re
+from argparse import ArgumentTypeError
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import IO, Any
 
 from ..errors import some_of
 from ..inference.options import DecodingOptions
-from .errors import Refusal
+from .errors import APIError
 
 _FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
-_LISTS = ("languages", "keywords", "hotwords", "timestamp_granularities")
-_SINGLE = ("language", "prompt", "response_format", "temperature", "stream", "chunking_strategy")
+_OPTIONS = {name: option for name, option in DecodingOptions.declared().items() if option.server_fields}
+_FIELDS = {"timestamp_granularities": True, "response_format": False, "stream": False, "chunking_strategy": False}
+_FIELDS |= {each: getattr(DecodingOptions, name) == () for name in _OPTIONS for each in _OPTIONS[name].server_fields}
+"""Each that is honoured, and whether it is a list."""
 _WITHOUT_EFFECT = ("model", "user", "file")
 _OPEA_FIELDS = ("language", "prompt", "model")
 _NO_SPEAKERS = "This server does not tell speakers apart."
@@ -28,9 +31,9 @@ _MOST_LANGUAGES = 100
 
 
 @dataclass(frozen=True)
-class Ask:
-    options: DecodingOptions
-    languages: tuple[str, ...] = ()
+class Fields:
+    options: dict[str, Any]
+    """The decoding options that replace the server's own."""
     format: str = "json"
     streams: bool = False
     wants_words: bool = False
@@ -40,49 +43,63 @@ class Ask:
     """A sentence on each hint that could not be used."""
 
     @classmethod
-    def of(cls, fields: Iterable[tuple[str, Any]], defaults: DecodingOptions, is_translation: bool) -> "Ask":
+    def of(cls, fields: Iterable[tuple[str, Any]], defaults: DecodingOptions, is_translation: bool) -> "Fields":
         given = _grouped(fields)
         format = _choice(given, "response_format", _FORMATS)
         streams = _choice(given, "stream", ("false", "true")) == "true"
         _choice(given, "chunking_strategy", ("auto",))
         if streams and format not in ("json", "text"):
-            raise Refusal(f"A stream is plain text, not {format}. Drop stream or response_format.", "stream")
+            raise APIError(f"A stream is plain text, not {format}. Drop stream or response_format.", "stream")
         grains = set(given[name := "timestamp_granularities"])
         if grains - {"word", "segment"}:
-            raise Refusal(f"{name} has an unknown value. Send word, segment or both.", name)
+            raise APIError(f"{name} has an unknown value. Send word, segment or both.", name)
         if "word" in grains and format != "verbose_json":
-            raise Refusal("Word times come only with response_format=verbose_json. Add that.", name)
-        languages = tuple(dict.fromkeys(each.strip() for each in given["language"] or given["languages"]))
-        if len(languages) > _MOST_LANGUAGES:
-            raise Refusal(f"There are more than {_MOST_LANGUAGES} languages. Send fewer, or none.", "languages")
-        wants_words = "word" in grains or (defaults.word_timestamps and not grains)
-        temperature = _temperature(given["temperature"])
-        options = replace(
-            defaults,
-            task="translate" if is_translation else defaults.task,
-            timestamps=defaults.timestamps or format in ("srt", "vtt"),
-            temperature=temperature or defaults.temperature,
-            beam_size=None,  # The decoder's own are fixed, and only temperature 0 uses them.
-            prompt=given["prompt"][0] if given["prompt"] else defaults.prompt,
-            hotwords=given["keywords"] + given["hotwords"] or defaults.hotwords,
-            word_timestamps=wants_words or defaults.word_timestamps,
-        )
-        return cls(options, languages, format, streams, wants_words, grains != {"word"}, is_translation)
+            raise APIError("Word times come only with response_format=verbose_json. Add that.", name)
+        options = _options(given) | ({"task": "translate"} if is_translation else {})
+        if wants_words := "word" in grains or (defaults.word_timestamps and not grains):
+            options["word_timestamps"] = True
+        if format in ("srt", "vtt"):
+            options["timestamps"] = True
+        return cls(options, format, streams, wants_words, grains != {"word"}, is_translation)
 
 
-def opea_request(body: bytes, defaults: DecodingOptions) -> tuple[bytes, Ask]:
-    """The audio, and the rest. OPEA's applications pass on whatever fields their own request had."""
+def _options(given: dict[str, list[str]]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for name, option in _OPTIONS.items():
+        if values := [value for each in option.server_fields for value in given[each]]:
+            is_switch = isinstance(getattr(DecodingOptions, name), bool)
+            parse = (lambda text: json.loads(text.lower())) if is_switch else option.argument.get("type", str)
+            try:
+                options[name] = values if _FIELDS[option.server_fields[0]] else parse(values[0].strip())
+            except (ValueError, ArgumentTypeError):
+                raise APIError(f"{name} cannot be {values[0][:50]!r}. Send a plain value, or none.", name) from None
+    temperature, *more = options.pop("temperature", None) or [0]
+    if more or not 0 <= temperature <= 1:
+        raise APIError("The temperature is not a number from 0 to 1. Send one, or none.", "temperature")
+    if len(options.get("languages", ())) > _MOST_LANGUAGES:
+        raise APIError(f"There are more than {_MOST_LANGUAGES} languages. Send fewer, or none.", "languages")
+    if "language" in options:
+        options.pop("languages", None)
+    return options | ({"temperature": temperature} if temperature else {})  # As at OpenAI, 0 means the fallback.
+
+
+def opea_request(file: IO[bytes], defaults: DecodingOptions) -> Fields:
+    """Puts the audio in place of the JSON in `file`. OPEA's applications pass on whatever their own request had."""
     try:
-        fields = json.loads(body)
+        file.seek(0)
+        fields = json.load(file)
         text = "".join(fields.pop("audio").split())
         audio = base64.b64decode(re.sub(r"^data:[^,]{0,100},", "", text), validate=True)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise Refusal('Send JSON of the form {"audio": "<an audio file in base64>"}.', "audio") from None
+        raise APIError('Send JSON of the form {"audio": "<an audio file in base64>"}.', "audio") from None
     given = {name: value for name, value in fields.items() if value not in (None, "", [])}
-    ask = Ask.of([(name, value) for name, value in given.items() if name in _OPEA_FIELDS], defaults, False)
+    asked = Fields.of([(name, value) for name, value in given.items() if name in _OPEA_FIELDS], defaults, False)
     if unused := [ascii(name[:50]) for name in given if name not in _OPEA_FIELDS]:
-        ask.warnings.append(f"This route takes only audio, language and prompt, so it did not use {some_of(unused)}.")
-    return audio, ask
+        asked.warnings.append(f"This route takes only audio, language and prompt, so it did not use {some_of(unused)}.")
+    file.seek(0)
+    file.write(audio)
+    file.truncate()
+    return asked
 
 
 def _grouped(fields: Iterable[tuple[str, Any]]) -> dict[str, list[str]]:
@@ -92,14 +109,14 @@ def _grouped(fields: Iterable[tuple[str, Any]]) -> dict[str, list[str]]:
         name = spelled.removesuffix("[]")
         if (name, value) == ("chunking_strategy[type]", "server_vad") or name in _WITHOUT_EFFECT or value == "":
             continue
-        if name not in (*_LISTS, *_SINGLE):
+        if name not in _FIELDS:
             stem = name.partition("[")[0][:50]
-            raise Refusal(_WHY_NOT.get(stem, f"The field {name[:50]!a} is not one that this server honours. Drop it."))
+            raise APIError(_WHY_NOT.get(stem, f"The field {name[:50]!a} is not one that this server honours. Drop it."))
         if not isinstance(value, str):
-            raise Refusal(f"{name} is not text. Send it as a plain field.", name)
+            raise APIError(f"{name} is not text. Send it as a plain field.", name)
         given[name].append(value)
-        if name in _SINGLE and len(set(given[name])) > 1:
-            raise Refusal(f"{name} has several values. Send one.", name)
+        if not _FIELDS[name] and len(set(given[name])) > 1:
+            raise APIError(f"{name} has several values. Send one.", name)
     return given
 
 
@@ -107,14 +124,5 @@ def _choice(given: dict[str, list[str]], name: str, choices: tuple[str, ...]) ->
     """The first is the default."""
     if (value := given[name][0].strip().lower() if given[name] else choices[0]) not in choices:
         cause = _NO_SPEAKERS if value == "diarized_json" else f"{name} cannot be {value[:50]!r}."
-        raise Refusal(f"{cause} Choose {', '.join(choices)}.", name)
+        raise APIError(f"{cause} Choose {', '.join(choices)}.", name)
     return value
-
-
-def _temperature(values: list[str]) -> float:
-    try:
-        if 0 <= (temperature := float(values[0] if values else 0)) <= 1:
-            return temperature
-    except ValueError:
-        pass
-    raise Refusal("The temperature is not a number from 0 to 1. Send one, or none.", "temperature")

@@ -1,6 +1,6 @@
 """What `/metrics` shows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -8,6 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ..backends.monitor import Monitor
 from ..execution.decoding import Counts
+from ..inference.engine.core import Engine
+from ..inference.engine.request import Request
+from ..inference.transcript import Transcript
 
 _PREFIX = "optimum_gaudi"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -27,21 +30,23 @@ class Metrics:
         self.queue_seconds = Histogram("queue_seconds", "From the upload's end to the device.", buckets=_SECONDS, **own)
         self._waiting = Gauge("requests_waiting", "Uploaded, and not yet begun.", **own)
         self._running = Gauge("requests_running", "Begun, and not yet finished.", **own)
-        self._orders = 0
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
-    def watch(self, counts: Counts, monitor: Monitor) -> None:
-        self._counts, self._monitor = counts, monitor
-        self._ask_the_device()
+    def watch(self, engine: Engine, monitor: Monitor) -> None:
+        self._counts, self._monitor, scheduler = engine.batcher.usage.counts, monitor, engine.scheduler
+        self._waiting.set_function(lambda: sum(each.queue_seconds is None for each in scheduler.requests))
+        self._running.set_function(lambda: sum(each.queue_seconds is not None for each in scheduler.requests))
+        self.ask_the_device()
 
-    def note_queue(self, orders: Sequence[Any]) -> None:
-        """In the thread that owns the device."""
-        self._waiting.set(waiting := sum(order.waiting_since is not None for order in orders))
-        self._running.set(len(orders) - waiting)
-        if len(orders) != self._orders:
-            self._orders = len(orders)
-            self._ask_the_device()
+    def note(self, request: Request, transcript: Transcript) -> None:
+        self.audio_seconds.inc(transcript.duration)
+        if request.queue_seconds is not None:
+            self.queue_seconds.observe(request.queue_seconds)
+
+    def ask_the_device(self) -> None:
+        """In the thread that owns it."""
+        self._compilations = self._monitor.counters().get("graph_compilations", 0)
 
     def collect(self) -> Iterator[Metric]:
         counts = self._counts
@@ -54,6 +59,3 @@ class Metrics:
             yield CounterMetricFamily(f"{_PREFIX}_{name}", meaning, value)
         fill = counts.busy_slot_steps / max(counts.slot_steps, 1)
         yield GaugeMetricFamily(f"{_PREFIX}_batch_fill", "Real rows over all rows, since the start.", fill)
-
-    def _ask_the_device(self) -> None:
-        self._compilations = self._monitor.counters().get("graph_compilations", 0)

@@ -10,40 +10,40 @@ import regex
 from starlette.responses import JSONResponse, Response
 
 from ..data.utterance import Utterance
-from ..inference.jobs.formats import as_written, cues, render
-from ..inference.sharing import Line
-from ..inference.transcript import Segment, Transcript, join_words
+from ..inference.pipelines.base import Recognizer
+from ..inference.transcript import ENDS_A_SENTENCE, Segment, Transcript, as_written, join_words
+from ..jobs.formats import render
+from ..jobs.subtitles import cues
 from ..models.whisper.prompts import name_of_code
-from .fields import Ask
+from .fields import Fields
 
 _OUTER_MARKS = regex.compile(r"^[\p{P}--[%#&@'\-]]+|[\p{P}--[%#&@']]+$", regex.V1)
-_ENDS_A_SENTENCE = regex.compile(r"[.?!\u3002\uff1f\uff01\u0964\u061f][\p{Pe}\p{Pf}\"']*$")
 _NEUTRAL = {"temperature": 0.0, "avg_logprob": 0.0, "compression_ratio": 1.0, "no_speech_prob": 0.0}
 
 
-def reply(ask: Ask, clip: Utterance, transcript: Transcript, line: Line) -> Response:
-    if ask.format in ("text", "srt", "vtt"):
-        text = render("txt" if ask.format == "text" else ask.format, clip, None, transcript)
+def reply(fields: Fields, clip: Utterance, transcript: Transcript, pipeline: Recognizer) -> Response:
+    if fields.format in ("text", "srt", "vtt"):
+        text = render("txt" if fields.format == "text" else fields.format, clip, None, transcript)
         return Response(
-            text, headers=headers_for(ask, clip), media_type="text/vtt" if ask.format == "vtt" else "text/plain"
+            text,
+            headers=headers_for(transcript.warnings),
+            media_type="text/vtt" if fields.format == "vtt" else "text/plain",
         )
     body: dict[str, Any] = {"text": transcript.text}
-    if ask.format == "verbose_json":
-        body |= _verbose(ask, transcript, line)
-    elif transcript.language and not ask.is_translation:
+    if fields.format == "verbose_json":
+        body |= _verbose(fields, transcript, pipeline)
+    elif transcript.language and not fields.is_translation:
         body["languages"] = [{"code": transcript.language}]
-    if not ask.is_translation:
+    if not fields.is_translation:
         body["usage"] = {"type": "duration", "seconds": math.ceil(transcript.duration)}
-    return JSONResponse(body | warnings_of(ask, clip), headers=headers_for(ask, clip))
+    return JSONResponse(body | warnings_of(transcript), headers=headers_for(transcript.warnings))
 
 
-def warnings_of(ask: Ask, clip: Utterance) -> dict[str, list[str]]:
-    warnings = [*clip.repairs.values(), *ask.warnings]
-    return {"warnings": warnings} if warnings else {}
+def warnings_of(transcript: Transcript) -> dict[str, Sequence[str]]:
+    return {"warnings": transcript.warnings} if transcript.warnings else {}
 
 
-def headers_for(ask: Ask, clip: Utterance) -> dict[str, str]:
-    warnings = warnings_of(ask, clip).get("warnings")
+def headers_for(warnings: Sequence[str]) -> dict[str, str]:
     return {"x-audio-warnings": json.dumps(warnings)} if warnings else {}
 
 
@@ -51,22 +51,27 @@ def event(body: dict[str, Any]) -> str:
     return f"data: {json.dumps(body)}\n\n"
 
 
-def _verbose(ask: Ask, transcript: Transcript, line: Line) -> dict[str, Any]:
-    is_english = ask.options.task == "translate" or (transcript.segments is not None and not transcript.language)
-    language = "en" if is_english else transcript.language or line.language or "unknown"
+def _verbose(fields: Fields, transcript: Transcript, pipeline: Recognizer) -> dict[str, Any]:
+    is_english = pipeline.options.task == "translate" or (transcript.segments is not None and not transcript.language)
+    language = "en" if is_english else transcript.language or pipeline.language or "unknown"
     body: dict[str, Any] = {
-        "task": ask.options.task or "transcribe",
+        "task": pipeline.options.task or "transcribe",
         "language": name_of_code(language),
         "duration": transcript.duration,
         "skipped": transcript.skipped,
     }
-    if ask.wants_segments:
+    if fields.wants_segments:
         body["segments"] = [
             {"id": number, "seek": 0, "start": round(segment.start, 3), "end": round(segment.end, 3)}
-            | {"text": f" {segment.text}", "tokens": line.tokens_of(f" {segment.text}"), **_NEUTRAL, **vars(segment)}
+            | {
+                "text": f" {segment.text}",
+                "tokens": pipeline.tokens_of(f" {segment.text}"),
+                **_NEUTRAL,
+                **vars(segment),
+            }
             for number, segment in enumerate(_segments(transcript))
         ]
-    if ask.wants_words:
+    if fields.wants_words:
         body["words"] = [
             {"word": _OUTER_MARKS.sub("", word) or word, "start": round(start, 3), "end": round(end, 3)}
             | {"confidence": round(confidence, 3)}
@@ -76,7 +81,7 @@ def _verbose(ask: Ask, transcript: Transcript, line: Line) -> dict[str, Any]:
 
 
 def _segments(transcript: Transcript) -> Sequence[Segment]:
-    """Whisper hears a short clip as one. Its words' times divide it into sentences."""
+    """Whisper gives a short clip one segment. Its words' times divide it into sentences."""
     if transcript.segments is None:
         return [Segment(join_words(cue.lines), cue.start, cue.end) for cue in cues(transcript)]
     if len(transcript.segments) != 1 or not transcript.words:
@@ -85,10 +90,7 @@ def _segments(transcript: Transcript) -> Sequence[Segment]:
     starts = [
         index
         for index, (before, word) in enumerate(pairwise(words), 1)
-        if _ENDS_A_SENTENCE.search(before.word) and word.start > before.end
+        if ENDS_A_SENTENCE.search(before.word) and word.start > before.end
     ]
     runs = (words[first:end] for first, end in pairwise([0, *starts, len(words)]))
-    return [
-        Segment("".join(word.word for word in run).strip(), run[0].start, run[-1].end).with_figures(**figures)
-        for run in runs
-    ]
+    return [Segment("".join(word.word for word in run).strip(), run[0].start, run[-1].end, **figures) for run in runs]

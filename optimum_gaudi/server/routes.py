@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from functools import partial
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -16,28 +16,33 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from ..data.audio.blocks import DAMAGED, TRUNCATED
 from ..data.audio.decoders import AudioError
-from ..data.audio.held import HeldAudio
+from ..data.audio.in_memory import InMemoryAudio
+from ..data.audio.tails import FileContent
 from ..data.utterance import Utterance
-from ..inference.options import DecodingOptions
-from ..inference.sharing import Line, Ticket
+from ..inference.engine.core import Engine
+from ..inference.pipelines.base import Recognizer
 from ..inference.transcript import Transcript
-from .errors import Refusal
-from .fields import Ask, opea_request
-from .gate import Gate
+from .admission import AdmissionMiddleware
+from .errors import APIError
+from .fields import Fields, opea_request
 from .metrics import Metrics
 from .replies import event, headers_for, reply, warnings_of
 from .settings import Settings
-from .worker import Event, Order, Worker
 
 _NAME = "the upload"
+_MOST_FILES, _BYTES_IN_MEMORY = 8, 1 << 20
 
 
 class Routes:
-    worker: Worker
-    """Is set once the model is warm."""
+    """An upload waits in a temporary file, unless it is small."""
 
-    def __init__(self, settings: Settings, defaults: DecodingOptions) -> None:
-        self._settings, self._defaults, self.metrics, self._created = settings, defaults, Metrics(), int(time.time())
+    pipeline: Recognizer
+    engine: Engine
+    """Both are set once the model is warm."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self.metrics, self._created = settings, Metrics(), int(time.time())
+        self._parsing = asyncio.Lock()
         self.app = app = FastAPI(openapi_url=None)
         app.add_api_route("/health", self._health, methods=["GET", "HEAD"])
         app.get("/metrics")(self._metrics)
@@ -46,15 +51,15 @@ class Routes:
         app.post("/v1/audio/transcriptions")(self._openai)
         app.post("/v1/audio/translations")(self._openai)
         app.post("/v1/asr")(self._opea)
-        app.add_exception_handler(HTTPException, lambda _, error: Refusal.of(error).response())
-        app.add_middleware(Gate, settings, self.metrics, lambda: self.is_ready)
+        app.add_exception_handler(HTTPException, lambda _, error: APIError.of(error).response())
+        app.add_middleware(AdmissionMiddleware, settings, self.metrics, lambda: self.is_ready)
         if settings.origins:  # Outside the gate: a browser asks first, and without the key.
             anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
             app.add_middleware(CORSMiddleware, allow_origins=settings.origins, **anything)  # type: ignore[arg-type]
 
     @property
     def is_ready(self) -> bool:
-        return hasattr(self, "worker")
+        return hasattr(self, "engine")
 
     async def _health(self) -> Response:
         return Response(status_code=200 if self.is_ready else 503)
@@ -70,70 +75,72 @@ class Routes:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "optimum-gaudi"}
 
     async def _openai(self, request: Request) -> Response:
-        async with request.form() as form:
-            ask = Ask.of(form.multi_items(), self._defaults, request.scope["path"].endswith("translations"))
-            if len(files := form.getlist("file")) != 1 or not isinstance(files[0], UploadFile):
-                raise Refusal("Send one audio file as the multipart field 'file', as curl -F file=@a.mp3 does.", "file")
-            clip = _clip_of(await files[0].read())
-        events = self._events(request, ask, clip)
+        form = await request.state.at_the_end.enter_async_context(request.form(max_files=_MOST_FILES))
+        fields = Fields.of(form.multi_items(), self.pipeline.given, request.scope["path"].endswith("translations"))
+        if len(files := form.getlist("file")) != 1 or not isinstance(files[0], UploadFile):
+            raise APIError("Send one audio file as the multipart field 'file', as curl -F file=@a.mp3 does.", "file")
+        clip, pipeline = await asyncio.to_thread(self._prepare, fields, files[0].file)
+        events = self._events(request, clip, pipeline, fields.streams)
         first = await anext(events)  # The status waits for it, so that bad audio is a 400 in a stream too.
-        if ask.streams:
-            stream = _stream(ask, clip, first, events)
-            return StreamingResponse(
-                stream, 200, {"cache-control": "no-cache", **headers_for(ask, clip)}, "text/event-stream"
-            )
-        return await asyncio.to_thread(reply, ask, clip, first, self.worker.line)
+        if fields.streams:
+            headers = {"cache-control": "no-cache", **headers_for([*clip.repairs.values(), *pipeline.warnings])}
+            return StreamingResponse(_stream(first, events), 200, headers, "text/event-stream")
+        return await asyncio.to_thread(reply, fields, clip, first, pipeline)
 
     async def _opea(self, request: Request) -> Response:
-        audio, ask = await asyncio.to_thread(opea_request, await request.body(), self._defaults)
-        transcript = await anext(self._events(request, ask, clip := _clip_of(audio)))
-        return JSONResponse({"asr_result": transcript.text} | warnings_of(ask, clip), headers=headers_for(ask, clip))
+        file = request.state.at_the_end.enter_context(SpooledTemporaryFile(_BYTES_IN_MEMORY))  # noqa: SIM115
+        async for piece in request.stream():
+            file.write(piece)
+        async with self._parsing:  # JSON is parsed in memory, so one body at a time.
+            fields = await asyncio.to_thread(opea_request, file, self.pipeline.given)
+        transcript = await anext(self._events(request, *await asyncio.to_thread(self._prepare, fields, file), False))
+        body = {"asr_result": transcript.text} | warnings_of(transcript)
+        return JSONResponse(body, headers=headers_for(transcript.warnings))
 
-    async def _events(self, request: Request, ask: Ask, clip: Utterance) -> AsyncIterator[Any]:
-        """Pieces of text if it streams, and then the transcript."""
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
-
-        def tell(event: Event) -> None:
-            with suppress(RuntimeError):  # The loop has ended.
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        self.worker.submit(order := Order(partial(self._ticket, ask, clip), tell, ask.streams))
-        request.state.at_the_end.callback(self.worker.cancel, order)
-        while isinstance(result := await events.get(), str):
-            yield result
-        if not isinstance(result, Transcript):
-            raise Refusal(str(result), "file") if isinstance(result, AudioError) else Refusal.of(result)
-        if not result.text and (damage := clip.repairs.get(DAMAGED) or clip.repairs.get(TRUNCATED)):
-            raise Refusal(f"No words were heard, and {damage}", "file")
-        self.metrics.audio_seconds.inc(result.duration)
-        yield result
-
-    def _ticket(self, ask: Ask, clip: Utterance, line: Line) -> Ticket:
+    def _prepare(self, fields: Fields, file: Any) -> tuple[Utterance, Recognizer]:
+        """The clip has no path and no name of the client's, so nothing in it can lead to another file."""
+        clip, options = Utterance(_NAME, InMemoryAudio(FileContent(file), _NAME)), dict(fields.options)
         if clip.duration > (limit := self._settings.max_audio_seconds):
             raise AudioError(
                 f"The audio is {clip.duration:.1f} s long, and the limit is {limit:g} s. "
                 "Send it in parts, or raise --max_audio_seconds."
             )
-        ticket = line.ticket(clip, ask.options, ask.languages, ask.format == "verbose_json" and ask.wants_segments)
-        ask.warnings.extend(ticket.warnings)
-        return ticket
+        if fields.format == "verbose_json" and fields.wants_segments and self.pipeline.has_word_times_for(clip):
+            options["word_timestamps"] = True
+        return clip, self.pipeline.with_options(self.pipeline.given.updated(options), fields.warnings)
+
+    async def _events(self, http: Request, clip: Utterance, pipeline: Recognizer, streams: bool) -> AsyncIterator[Any]:
+        """Deltas if it `streams`, and then the transcript."""
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[Any]()
+
+        def put(item: Any) -> None:
+            with suppress(RuntimeError):  # The loop has ended.
+                loop.call_soon_threadsafe(events.put_nowait, item)
+
+        request = pipeline.request(clip)
+        request.on_outcome, request.on_delta = put, put if streams else None
+        http.state.at_the_end.callback(self.engine.abort, request)
+        self.engine.add(request)
+        while isinstance(result := await events.get(), str):
+            yield result
+        if not isinstance(result, Transcript):
+            raise APIError.of(result)
+        if not result.text and (damage := clip.repairs.get(DAMAGED) or clip.repairs.get(TRUNCATED)):
+            raise APIError(f"No words were found, and {damage}", "file")
+        self.metrics.note(request, result)
+        yield result
 
 
-def _clip_of(content: bytes) -> Utterance:
-    """It has no path and no name of the client's, so nothing in it can lead to another file."""
-    return Utterance(_NAME, HeldAudio(content, _NAME))
-
-
-async def _stream(ask: Ask, clip: Utterance, item: Any, events: AsyncIterator[Any]) -> AsyncIterator[str]:
-    told = 0
+async def _stream(item: Any, events: AsyncIterator[Any]) -> AsyncIterator[str]:
+    sent = 0
     try:
         while isinstance(item, str):
             yield event({"type": "transcript.text.delta", "delta": item})
-            told, item = told + len(item), await anext(events)
-    except Refusal as refusal:
-        yield event(refusal.body())
+            sent, item = sent + len(item), await anext(events)
+    except APIError as error:
+        yield event(error.body())
         return
-    if rest := item.text[told:]:
+    if rest := item.text[sent:]:
         yield event({"type": "transcript.text.delta", "delta": rest})
-    yield event({"type": "transcript.text.done", "text": item.text} | warnings_of(ask, clip))
+    yield event({"type": "transcript.text.done", "text": item.text} | warnings_of(item))
     yield "data: [DONE]\n\n"

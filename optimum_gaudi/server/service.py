@@ -7,61 +7,74 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 import uvicorn
 
 from ..errors import UsageError, first_line
-from ..inference.ctc.engine import CTCEngine
-from ..inference.ctc.line import CTCLine
-from ..inference.options import DecodingOptions
-from ..inference.whisper.engine import WhisperEngine
-from ..inference.whisper.line import WhisperLine
+from ..inference.engine.core import Engine
+from ..inference.pipelines.base import Recognizer
 from ..log import logger
 from .routes import Routes
 from .settings import Settings
-from .worker import Worker
 
-_LINES: dict[type, Any] = {CTCEngine: CTCLine, WhisperEngine: WhisperLine}
+_HOST_THREADS = 4
 # Longer than a balancer's usual 60 s, or it would send requests into connections that we are closing.
 _KEEP_ALIVE_SECONDS = 75
 
 
 class Service:
-    def __init__(self, settings: Settings, defaults: DecodingOptions) -> None:
+    def __init__(self, settings: Settings) -> None:
         """Takes the port at once, so that a conflict shows before the model is loaded."""
-        self.routes, self._socket = Routes(settings, defaults), _listen(settings.host, settings.port)
+        self.routes, self._socket = Routes(settings), _listen(settings.host, settings.port)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         # No access log: a client may put its key into the address.
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "access_log": False, "log_level": "warning"}
         self._http = uvicorn.Server(uvicorn.Config(self.routes.app, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **options))
+        self._has_ended = False
 
-    def run(self, load: Callable[[], Any]) -> None:
-        """Until `stop`, or in the main thread until SIGTERM or SIGINT. `load` gives the engine."""
+    def run(self, load: Callable[[], Recognizer]) -> None:
+        """Until `stop`, or in the main thread until SIGTERM or SIGINT."""
         thread = threading.Thread(target=self._answer, name="http", daemon=True)
         thread.start()
         with ExitStack() as stack:
             stack.callback(thread.join)
             stack.callback(self.stop, at_once=True)
-            engine = load()
-            if engine.measure is not None:
+            if (pipeline := load()).measure is not None:
                 raise UsageError("A server measures nothing for FP8. Unset QUANT_CONFIG, or give it the mode QUANTIZE.")
-            stack.enter_context(engine.runner.exclusive())
-            engine.runner.model.eval()
-            (line := _LINES[type(engine)](engine)).warm_up()
-            self.routes.metrics.watch(line.counts, engine.runner.backend.monitor)
-            for number in (
-                (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-            ):
+            stack.enter_context(lock := pipeline.runner.exclusive())
+            pipeline.runner.model.eval()
+            pipeline.warm_up(None, is_online=True)
+            engine = Engine(pipeline.batcher, lock, _HOST_THREADS, False, _leave_the_cores_to_the_model)
+            stack.callback(engine.close)
+            self.routes.metrics.watch(engine, pipeline.runner.backend.monitor)
+            is_main = threading.current_thread() is threading.main_thread()
+            for number in (signal.SIGTERM, signal.SIGINT) if is_main else ():
                 stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
-            self.routes.worker = Worker(line, self.routes.metrics)
+            self.routes.pipeline, self.routes.engine = pipeline, engine
             logger.info("Ready at %s.", self.url)
-            if thread.is_alive():
-                self.routes.worker.run()
+            self._step_until_the_end(engine)
 
     def stop(self, at_once: bool = False) -> None:
         """Takes no more requests. Unless `at_once`, those that were accepted are finished."""
         self._http.should_exit = True
         self._http.force_exit |= at_once
+
+    def _step_until_the_end(self, engine: Engine) -> None:
+        requests = 0
+        while not self._has_ended:
+            try:
+                has_worked = engine.step()
+            except Exception as error:  # Such as a lack of memory. The next requests may fare better.
+                has_worked, everyone = True, engine.scheduler.requests[:]
+                logger.error("The device failed: %s.", first_line(error), exc_info=error)
+                failure = RuntimeError(first_line(error))  # A 500, even where a command would blame its flags.
+                for request in [request for request in everyone if request.running] or everyone:
+                    engine.abort(request, failure)
+            if requests != (requests := len(engine.scheduler.requests)):
+                self.routes.metrics.ask_the_device()
+            if not (has_worked or self._has_ended):
+                engine.wait()
 
     def _on_signal(self, number: int, _: object) -> None:
         self.stop(at_once=number == signal.SIGINT and self._http.should_exit)
@@ -71,8 +84,15 @@ class Service:
             self._http.run([self._socket])
         finally:
             self._socket.close()
+            self._has_ended = True
             if self.routes.is_ready:
-                self.routes.worker.stop()
+                self.routes.engine.scheduler.changed.set()
+
+
+def _leave_the_cores_to_the_model() -> None:
+    """For this thread alone. With a second team of threads, OpenMP would let the model's sleep between operators."""
+    torch.get_num_threads()  # Its first call in a thread sets the process's default.
+    torch.set_num_threads(1)
 
 
 def _listen(host: str, port: int) -> socket.socket:

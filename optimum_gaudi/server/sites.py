@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from starlette.datastructures import Headers
 
-from .errors import Refusal
+from .errors import APIError
 from .settings import Settings
 
 # No site can own these: an address, or a name that is local. nginx sends its upstream's, which has no dot.
@@ -19,7 +19,7 @@ def check_host(headers: Headers, settings: Settings) -> None:
         message = (
             f"This server has no key, and does not answer as {name[:100]!a}. Start it with a key, or --allowed_hosts."
         )
-        raise Refusal(message, status=403)
+        raise APIError(message, status=403)
 
 
 def check_origin(headers: Headers, settings: Settings) -> None:
@@ -28,7 +28,7 @@ def check_origin(headers: Headers, settings: Settings) -> None:
         return
     is_own = origin == f"http://{headers.get('host')}" and _THIS_MACHINE.fullmatch(_name_in(headers))
     if not is_own and {"*", origin}.isdisjoint(settings.origins):
-        raise Refusal("Pages of other sites may not use this server. Start it with --allowed_origins.", status=403)
+        raise APIError("Pages of other sites may not use this server. Start it with --allowed_origins.", status=403)
 
 
 def _name_in(headers: Headers) -> str:

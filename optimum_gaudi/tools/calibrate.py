@@ -10,15 +10,17 @@ from typing import Any
 
 from ..backends import select_backend
 from ..data.corpora.corpus import ALL, Corpus, ReadOptions
+from ..data.corpora.screening import refuse_if_mostly_unreadable, unreadable
 from ..data.utterance import Utterance
 from ..errors import UsageError, first_line
 from ..execution.fp8.measurements import FILE, Measurements
 from ..execution.fp8.quant_config import refuse_quant_config
-from ..inference.jobs.job import Job
-from ..inference.jobs.writing import check_writable_folder, sole_writer
-from ..inference.measuring import Calibration
+from ..files import check_writable_folder, sole_writer
+from ..inference.calibration import Calibration
 from ..inference.scoring import Score, totals
 from ..inference.transcriber import Transcriber
+from ..jobs.driver import Job, drive
+from ..jobs.outputs import Collected
 from ..log import logger
 from .benchmark.workload import evenly_spaced
 
@@ -50,7 +52,8 @@ def calibrate(
         fp8_device = "cpu"
     corpus = Corpus.open(data, reading)
     split = split or corpus.splits_for("train", "validation")
-    job = Job(evenly_spaced(corpus.select(split), clips))
+    sample = evenly_spaced(corpus.select(split), clips)
+    refuse_if_mostly_unreadable(sample, unreadable(sample), share=1)
     corpus.report(whole=corpus.splits_in(split) is None)
 
     with sole_writer(output.with_name(f".{output.name}.lock"), output), _scratch_beside(output) as scratch:
@@ -58,21 +61,23 @@ def calibrate(
         _save(Transcriber.from_pretrained(model, device="cpu", dtype="float32", language=language), draft, output)
         # From the copy, so that what is measured is what was saved.
         transcriber = Transcriber.from_pretrained(draft, device=device, language=language)
-        plain, measurements = _texts(transcriber, job), Calibration(transcriber._engine, draft / FILE, clips)(job.clips)
+        plain = _texts(transcriber, sample)
+        sample = [clip for clip in sample if id(clip) in plain]
+        measurements = Calibration(transcriber.model, draft / FILE, clips)(transcriber._pipeline, sample)
         if measurements is None:
             raise UsageError(f"{data} has no speech to measure on. Choose another corpus or --split.")
         if not measurements.chosen(fp8_target):
             raise UsageError(f"Each layer of {model} would alone change its predictions too much in FP8. Use bfloat16.")
         del transcriber
         options: dict[str, Any] = {"device": fp8_device, "fp8_target": fp8_target, "language": language}
-        narrow = _texts(Transcriber.from_pretrained(draft, dtype="float8", **options), job)
+        narrow = _texts(Transcriber.from_pretrained(draft, dtype="float8", **options), sample)
         if output.exists():
             output.rmdir()
         draft.rename(output)
     return (
         {"output": str(output), "split": split or ALL}
         | _layers(measurements, fp8_target)
-        | _rates(job.clips, plain, narrow, language)
+        | _rates(sample, plain, narrow, language)
     )
 
 
@@ -88,15 +93,15 @@ def _scratch_beside(output: Path) -> AbstractContextManager[str]:
 def _save(transcriber: Transcriber, draft: Path, output: Path) -> None:
     try:
         transcriber.model.save_pretrained(draft)
-        transcriber._engine.frontend.processor(transcriber.tokenizer).save_pretrained(draft)
+        transcriber._pipeline.frontend.processor(transcriber.tokenizer).save_pretrained(draft)
     except Exception as error:  # safetensors has an error type of its own for a full disk.
         raise UsageError(f"Cannot write {output} ({first_line(error)}). Choose another --output.") from error
 
 
-def _texts(transcriber: Transcriber, job: Job) -> dict[int, str]:
-    engine = transcriber._engine
-    results = job.results(engine.run(job.clips))
-    return {id(clip): engine.spaced_like(clip.text or "", heard.text) for clip, heard in results}
+def _texts(transcriber: Transcriber, clips: Sequence[Utterance]) -> dict[int, str]:
+    texts = Collected(clips, None, None, lambda pipeline, clip, each: pipeline.spaced_like(clip.text or "", each.text))
+    drive(Job(transcriber.model.name_or_path, lambda _: transcriber._pipeline), texts)
+    return texts.results
 
 
 def _layers(measurements: Measurements, target: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import soundfile
 
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.utterance import Utterance
-from optimum_gaudi.inference.batches import BatchedEngine
+from optimum_gaudi.jobs.outputs import Several
 
 from ..helpers import write_checkpoint, write_corpus
 
@@ -50,15 +50,15 @@ def test_bad_files_and_a_crash_are_made_good_by_a_rerun(
     (data / "clip01.wav").unlink()
     (data / "clip02.wav").write_text("not audio")
     soundfile.write(data / "clip03.wav", np.full(8000, np.nan), 16_000, "FLOAT")
-    command, short = ["transcribe", data, "--format", format, "--output", pieced], BatchedEngine._of_short
+    command, write = ["transcribe", data, "--format", format, "--output", pieced], Several.write
 
-    def interrupt(engine, clips):
-        if clips[-1].id == "clip18":
+    def interrupt(output, clip, result):
+        if clip.id == "clip18":
             raise KeyboardInterrupt
-        return short(engine, clips)
+        write(output, clip, result)
 
     with monkeypatch.context() as patch:
-        patch.setattr(BatchedEngine, "_of_short", interrupt)
+        patch.setattr(Several, "write", interrupt)
         assert run(*command) == 130
     if pieced.is_file():
         pieced.write_text(pieced.read_text() + '{"id": "clip18", "cut sh')
@@ -123,6 +123,8 @@ def test_evaluate_goes_past_a_bad_file_and_writes_each_clip(run, tmp_path, capsy
     rows = list(csv.DictReader((tmp_path / "clips.csv").read_text(encoding="utf-8-sig").splitlines()))
     assert [row["reference"] for row in rows] == ["'=SUM(ab)", "ab, cd"]
     assert sum(int(row["deletions"]) for row in rows) == result["deletions"]
+    assert run("evaluate", data, "--output", tmp_path / "clips.csv") == 1
+    (tmp_path / "clips.csv").write_text("edited")
     assert run("evaluate", data, "--output", tmp_path / "clips.csv") == 2
     assert run("evaluate", data) == 1
     assert "REF: " in capsys.readouterr().out

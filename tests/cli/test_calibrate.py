@@ -160,7 +160,7 @@ def test_quant_config_run_twice_equals_calibrate(checkpoint, corpus, tmp_path, m
 def test_the_lists_choose_layers(folder, tmp_path, monkeypatch, lists, linear, attention):
     shutil.move(all_in_fp8(folder) / "fp8_measurements.json", tmp_path / "m_fp8_measurements.json")
     quant_config(monkeypatch, tmp_path, mode="QUANTIZE", dump_stats_path=str(tmp_path / "m"), **lists)
-    model = Transcriber.from_pretrained(folder)._engine.runner.prepare()
+    model = Transcriber.from_pretrained(folder)._pipeline.runner.prepare()
     assert sum(hasattr(layer, "product") for _, layer in heavy_layers(model)) == linear
     assert sum(getattr(module, "attention_kernel", None) is not None for module in model.modules()) == attention
 

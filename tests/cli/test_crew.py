@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from optimum_gaudi.cli import main
-from optimum_gaudi.inference.engine import Engine
-from optimum_gaudi.inference.jobs.crew import owners_by_duration
+from optimum_gaudi.inference.pipelines.base import Pipeline
+from optimum_gaudi.jobs.crew import owners_by_duration
 
 from ..helpers import write_corpus
 from ..processes import free_port, run_processes
@@ -20,18 +20,18 @@ ALONE = ["--device", "cpu", "--dtype", "float32", "--batch_size", "1"]
 
 def rank(folder, words, dies=None):
     """As under torchrun. The rank `dies` is killed after three clips."""
-    own, run = int(os.environ["RANK"]), Engine.run
+    own, run = int(os.environ["RANK"]), Pipeline.run
     for number in (1, 2):
         os.dup2(os.open(folder / f"{own}.{number}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
 
-    def noted(engine, clips):
+    def noted(pipeline, clips):
         (folder / f"{own}.seconds").write_text(str(sum(clip.duration for clip in clips)))
-        for count, result in enumerate(run(engine, clips)):
+        for count, result in enumerate(run(pipeline, clips)):
             if (own, count) == (dies, 3):
                 os.kill(os.getpid(), signal.SIGKILL)
             yield result
 
-    Engine.run, sys.argv = noted, ["optimum-gaudi", *(str(word).replace("{rank}", str(own)) for word in words)]
+    Pipeline.run, sys.argv = noted, ["optimum-gaudi", *(str(word).replace("{rank}", str(own)) for word in words)]
     sys.exit(main())
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import optimum_gaudi
 from optimum_gaudi.cli import main
-from optimum_gaudi.inference.engine import Engine
+from optimum_gaudi.inference.pipelines.base import Pipeline
 from optimum_gaudi.inference.scoring import Score
 from optimum_gaudi.inference.transcript import Transcript
 
@@ -35,7 +35,7 @@ def project(tmp_path):
 
 @pytest.fixture
 def hashed(monkeypatch):
-    from optimum_gaudi.inference.jobs import sources
+    from optimum_gaudi.jobs import sources
 
     paths, digest = [], sources.file_digest
     monkeypatch.setattr(sources, "file_digest", lambda path: paths.append(os.path.basename(path)) or digest(path))
@@ -145,7 +145,7 @@ def test_a_journal_of_format_1_is_upgraded_and_its_outputs_may_be_edited(run, ch
     command = ["transcribe", project / "audio", "--output", project / "out"]
     assert run(*command) == 0
     header = json.loads((project / "out/.txt.journal").read_text().splitlines()[0])
-    assert (header["format"], header["settings"]["row_languages"]) == (2, False)
+    assert (header["format"], header["settings"]["row_languages"]) == (3, False)
     os.utime(project / "audio/walk.wav", (1, 1))
     write(project, {"audio/talk.wav": OTHER})
     assert run(*command) == 1 and not decoded
@@ -205,7 +205,7 @@ def test_several_models_are_scored_side_by_side(run, checkpoint, corpus, tmp_pat
 
 def test_the_interval_is_that_of_paired_clips():
     """For clips of equal length, theory gives it from the spread of the differences."""
-    from optimum_gaudi.inference.jobs.comparison import difference
+    from optimum_gaudi.jobs.comparison import difference
 
     random = np.random.default_rng(1)
     shared, extra = random.integers(0, 8, 400), random.integers(0, 2, 400)
@@ -219,7 +219,7 @@ def test_english_normalization_is_whispers(checkpoint, project, monkeypatch):
     model = write(shutil.copytree(checkpoint, project / "model"), {"normalizer.json": '{"colour": "color"}'})
     write(project, {"metadata.csv": "file_name,text\naudio/talk.wav,Mr. Smith won't pay $25 for colour [noise]\n"})
     heard = Transcript("MISTER SMITH WILL NOT PAY TWENTY FIVE DOLLARS FOR COLOR", 1.0)
-    monkeypatch.setattr(Engine, "run", lambda *_: [heard])
+    monkeypatch.setattr(Pipeline, "run", lambda *_: [heard])
     assert optimum_gaudi.evaluate(model, project)["wer"] > 0.5
     result = optimum_gaudi.evaluate(model, project, normalization="english")
     assert (result["wer"], result["words"]) == (0, 8)

@@ -16,10 +16,11 @@ from optimum_gaudi.cli import main
 from optimum_gaudi.data.text.vocabulary import LabelEncoder
 from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.execution.decoding import Slot
-from optimum_gaudi.inference.ctc import decoding
-from optimum_gaudi.inference.ctc.stitching import Frames
-from optimum_gaudi.inference.jobs.formats import cues, render
+from optimum_gaudi.inference.pipelines.ctc import decoding
+from optimum_gaudi.inference.pipelines.ctc.stitching import Frames
 from optimum_gaudi.inference.transcript import Segment, Transcript
+from optimum_gaudi.jobs.formats import render
+from optimum_gaudi.jobs.subtitles import cues
 from optimum_gaudi.recipes.recipe import Recipe
 
 from ..helpers import TOKENS, finetune, finetune_command, tones, write_checkpoint

@@ -36,7 +36,7 @@ def test_jsonl_rows(run, corpus, expected, tmp_path):
     first = {"id": "clip14", "audio": str(audio), "duration": len(read_all([audio])[0]) / 16_000}
     row = json.loads(printed.splitlines()[0])
     assert [word["word"] for word in row.pop("words")] == expected["clip14"].split()
-    assert row == first | {"text": expected["clip14"]}
+    assert row == first | {"text": expected["clip14"], "warnings": []}
     run("transcribe", corpus, "--split", "test", "--output", tmp_path / "a.jsonl")
     run("transcribe", corpus, "--split", "test", "--format", "jsonl", "--output", tmp_path / "b")
     assert (tmp_path / "a.jsonl").read_text() == (tmp_path / "b" / "transcripts.jsonl").read_text() == printed
@@ -61,6 +61,7 @@ def test_evaluate_scores_the_test_split(run, corpus, expected):
     assert result.pop("rtfx") > 0 and result.pop("split") == "test"
     edits = jiwer.process_words(said, heard)
     assert result.pop("normalization").startswith("standard: NFKC") and result.pop("failed") == []
+    assert result.pop("warnings") == []
     errors = [row["substitutions"] + row["deletions"] + row["insertions"] for row in result.pop("worst")]
     assert errors == sorted(errors, reverse=True) and sum(errors) == round(edits.wer * result["words"])
     assert result == pytest.approx(

@@ -9,10 +9,10 @@ import pytest
 from optimum_gaudi.data.text.spelling import Spelling
 from optimum_gaudi.data.text.vocabulary import LabelEncoder
 from optimum_gaudi.data.utterance import Utterance
-from optimum_gaudi.inference.alignment.aligner import Aligner
-from optimum_gaudi.inference.ctc.decoding import GreedyDecoder, Hearing
-from optimum_gaudi.inference.ctc.search import beam, scorer
-from optimum_gaudi.inference.ctc.search.lexicon import Lexicon
+from optimum_gaudi.inference.pipelines.align.aligner import Aligner
+from optimum_gaudi.inference.pipelines.ctc.decoding import Emissions, GreedyDecoder
+from optimum_gaudi.inference.pipelines.ctc.search import beam, scorer
+from optimum_gaudi.inference.pipelines.ctc.search.lexicon import Lexicon
 
 from ..conformers import SUBWORDS, subword_tokenizer
 from ..inference.ctc.frames import ARPA, frames_of
@@ -42,7 +42,7 @@ def test_words_begin_where_the_tokenizer_writes_a_space():
 
 def test_alignment_places_subwords_and_numerals():
     frames = heard("_ _ ▁cab _ _ _ ▁a c _ _ _ ▁d ab _ _")
-    words = Aligner(Spelling(subword_tokenizer()), 1)(Utterance("a", "a", "Cab 12 dab!"), Hearing(frames, 15)).words
+    words = Aligner(Spelling(subword_tokenizer()), 1)(Utterance("a", "a", "Cab 12 dab!"), Emissions(frames, 15)).words
     assert [(round(each.start), round(each.end), round(each.confidence)) for each in words] == [
         (2, 3, 1),
         (6, 8, 0),

@@ -49,7 +49,7 @@ def test_fp8_gives_the_emulations_results(
 
     on_card, wide = transcriber("hpu", dtype="float8"), transcriber("cpu")
     emulated, before = transcriber("cpu", dtype="float8", fp8_target=target), backend.monitor.counters()
-    assert "emulated" not in on_card._engine.runner.describe(False)
+    assert "emulated" not in on_card._pipeline.runner.describe(False)
     for seed in range(3):
         inputs = random_batch([8000, 8000 - 1000 * seed], seed=seed) | {"labels": None}
         if kind == "seq2seq":

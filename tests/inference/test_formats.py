@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.errors import UsageError
-from optimum_gaudi.inference.jobs.formats import cues, render
 from optimum_gaudi.inference.scoring import Score, error_rates, normalize_text
 from optimum_gaudi.inference.transcript import Transcript, Word
+from optimum_gaudi.jobs.formats import render
+from optimum_gaudi.jobs.subtitles import cues
 
 
 def transcript_of(texts, gaps):

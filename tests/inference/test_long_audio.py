@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimum_gaudi.inference.ctc.stitching import Frames, Stitcher
-from optimum_gaudi.inference.windows import slide
+from optimum_gaudi.inference.pipelines.ctc.stitching import Frames, Stitcher
+from optimum_gaudi.inference.segmenters.windows import Windows
 
 from ..helpers import TOKENS, frames_in
 from .test_transcriber import load
@@ -21,9 +21,8 @@ def stitch(windows, blank):
 @given(st.integers(0, 90_000), st.integers(16_000, 30_000), st.integers(10, 40), st.integers(500, 70_000))
 def test_windows_stitch_to_the_frames_of_one_pass(samples, width, hop_frames, block):
     audio = np.arange(samples, dtype=np.float32)
-    windows = list(
-        slide((audio[first : first + block] for first in range(0, samples, block)), width, 320 * hop_frames, 320)
-    )
+    segmenter, pieces = Windows(width, 320 * hop_frames, 320), np.split(audio, range(block, samples, block))
+    windows = [window for piece in [*pieces, None] for window in segmenter.feed(piece)]
     assert all(min(samples, width - 320) <= len(window.samples) <= width for window in windows)
     heard = [(w.start // 320, w.samples[::320][: frames_in(len(w.samples))]) for w in windows]
     stitched = stitch([(first, Frames(ids, ids)) for first, ids in heard], blank=0)
@@ -48,13 +47,13 @@ def test_a_minute_with_a_tiny_tail_has_no_drift(checkpoint, batch_size):
         ids = torch.where(loud, TOKENS.index("A"), torch.where(loud.roll(3, 1), TOKENS.index("|"), 0))
         return {"logits": torch.eye(32)[ids]}
 
-    transcriber._engine.runner._run = lambda _, inputs: hear(**inputs)
+    transcriber._pipeline.runner._run = lambda _, inputs: hear(**inputs)
     audio = np.zeros(60 * 16_000 + 100, np.float32)
     audio[320 * clicks] = 1
     transcript = transcriber.transcribe(audio)
     assert [word.start for word in transcript.words] == pytest.approx(clicks * 0.02)
     assert transcript.duration == len(audio) / 16_000
-    assert len({width for _, width in transcriber._engine.usage.shapes}) == 1
+    assert len({width for _, width in transcriber._pipeline.batcher.usage.shapes}) == 1
 
 
 def test_long_and_short_clips_keep_their_order(checkpoint):

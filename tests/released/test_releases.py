@@ -11,17 +11,21 @@ from functools import reduce
 
 import pytest
 import torch
-from transformers import Data2VecAudioForCTC
+from transformers import Data2VecAudioForCTC, Wav2Vec2ForSequenceClassification
 
 import optimum_gaudi
 from optimum_gaudi import GaudiSeq2SeqTrainingArguments, GaudiTrainingArguments, Transcriber
 from optimum_gaudi.cli import main
+from optimum_gaudi.data.corpora.layouts.common import _FLAGS
+from optimum_gaudi.inference.options import DecodingOptions, RunOptions
+from optimum_gaudi.jobs.evaluation import evaluate
 
 from ..cli.test_safe_defaults import corpus_of
 from ..helpers import (
     RANDOMNESS,
     ROOT,
     assert_close,
+    files_in,
     finetune,
     finetune_command,
     stock_model,
@@ -29,6 +33,7 @@ from ..helpers import (
     write_checkpoint,
     write_corpus,
 )
+from ..inference.ctc.frames import ARPA
 from ..simulator import SITE, require_simulator, run_on_card
 from ..whisper import write_whisper
 from . import work
@@ -86,6 +91,11 @@ def test_every_name_signature_and_flag_is_still_there(stored, capsys):
         if name.startswith(("GaudiTrainer.", "GaudiSeq2SeqTrainer.")):  # These pass the rest on to transformers.
             before, now[name] = ([p for p in each if not p[1].startswith("VAR")] for each in (before, now[name]))
             assert before[: len(now[name])] == now[name][: len(before)], name
+        elif now[name] and now[name][-1][1] == "VAR_KEYWORD" and before[-1][1] != "VAR_KEYWORD":
+            positional = [[p for p in each if p[1] == "POSITIONAL_OR_KEYWORD"] for each in (before, now[name])]
+            assert positional[0] == positional[1], name
+            accepted = {p[0] for p in now[name] + now["Transcriber.transcribe"] + work.parameters_of(evaluate)}
+            assert {p[0] for p in before} <= accepted | {*DecodingOptions.declared(), *RunOptions.declared(), *_FLAGS}
         else:
             added = now[name][len(before) :]
             assert now[name][: len(before)] == before and all("_empty" not in each[2] for each in added), name
@@ -178,6 +188,42 @@ def test_a_whisper_job_goes_on_with_the_decoding_that_it_began_with(stored, corp
     assert main(["transcribe", *clips[:2], *flags, f"--output={tmp_path / 'new.jsonl'}"]) == 0
     old, new = ([json.loads(row)["text"] for row in file.open()] for file in (output, tmp_path / "new.jsonl"))
     assert old[2:] == old[:2] != new
+
+
+def test_every_job_of_a692819_goes_on(checkpoint, tmp_path, caplog):
+    stock_model(Wav2Vec2ForSequenceClassification).save_pretrained(labeller := write_checkpoint(tmp_path / "labeller"))
+    data, whisper = (
+        write_corpus(tmp_path / "data", ["ab", "cd", "da"], test_clips=0),
+        write_whisper(tmp_path / "whisper"),
+    )
+    (tmp_path / "lm.arpa").write_text(ARPA)
+    jobs = {
+        "a.jsonl": ["transcribe", "--model", checkpoint, "--lm", tmp_path / "lm.arpa", "--hotwords", "a, b", "c"],
+        "srt": ["transcribe", "--model", checkpoint, "--format=srt", "--window_seconds=2", "--channel=0"],
+        "b.txt": ["transcribe", "--model", whisper, "--no_vad", "--temperature", "0", "0.5", "--prompt=a"],
+        "c.txt": ["transcribe", "--model", whisper, "--language=de", "--word_timestamps", "--beam_size=2"],
+        "ctm": ["align", "--model", checkpoint, "--format=ctm"],
+        "d.txt": ["classify", "--model", labeller, "--top_k=1"],
+        "npy": ["embed", "--model", checkpoint, "--layer=1"],
+    }
+
+    def commands(folder):
+        flags = ["--device=cpu", "--dtype=float32", "--batch_size=1"]
+        return [list(map(str, [x[0], data, *x[1:], *flags, "--output", folder / name])) for name, x in jobs.items()]
+
+    rows = (data / "metadata.csv").read_text()
+    (data / "metadata.csv").write_text("".join(rows.splitlines(keepends=True)[:-1]))
+    (home := tmp_path / "release").mkdir()
+    checked_out("a692819", home)(folder=tmp_path, commands=commands(tmp_path / "old"))
+    begun = files_in(tmp_path / "old")
+    (data / "metadata.csv").write_text(rows)
+    for words in commands(tmp_path / "old"):
+        caplog.clear()
+        assert main(words) == 0 and "Skipping 2 of 3 clips" in caplog.text and "goes on with" not in caplog.text, words
+    assert main([*commands(tmp_path / "old")[2], "--language=de"]) == 2
+    ended = files_in(tmp_path / "old")
+    assert all(ended[name].startswith(content) for name, content in begun.items()) and len(ended) == len(begun) + 3
+    assert {ended[name].count(b"\n") for name in ("a.jsonl", "b.txt", "c.txt", "d.txt", "npy/index.jsonl")} == {3}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import soundfile
 from prometheus_client.parser import text_string_to_metric_families
 
 from optimum_gaudi.cli import main
-from optimum_gaudi.inference.whisper import voice
+from optimum_gaudi.inference.segmenters import vad
 
 from ..helpers import any_sound
 from ..processes import free_port, start_process
@@ -92,7 +92,7 @@ def serving(model, folder, *flags, before=None, key="unused", waits=True, **envi
 
 def _serve(words, folder, before):
     os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT), 2)
-    tempfile.tempdir, voice.silero = str(folder / "temporary"), lambda: any_sound
+    tempfile.tempdir, vad.silero = str(folder / "temporary"), lambda: any_sound
     if before:
         before(folder)
     sys.exit(main(words))

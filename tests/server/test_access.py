@@ -75,7 +75,7 @@ def started(monkeypatch):
     seen = []
 
     class Service:
-        def __init__(self, settings, defaults):
+        def __init__(self, settings):
             seen.append(settings)
 
         def run(self, load):

@@ -1,5 +1,7 @@
 """Many clients, limits, and a server's start and end."""
 
+import base64
+import io
 import os
 import select
 import signal
@@ -7,14 +9,19 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
+import soundfile
 
 from optimum_gaudi import Transcriber
 from optimum_gaudi.cli import main
-from optimum_gaudi.inference.ctc.line import CTCLine
+from optimum_gaudi.inference.engine.rows import RowBatcher
+from optimum_gaudi.inference.segmenters import vad
 
+from ..helpers import any_sound
 from .servers import ROUTE, noise, serving, until
 
 BROKEN = [b"", b"RIFF" + bytes(200), b"plain text " * 50, noise(1)[:44], noise(1, format="FLAC")[:60], b"\xff" * 5000]
@@ -99,7 +106,7 @@ def test_the_key_comes_from_the_environment_and_is_never_logged(checkpoint, tmp_
 
 def held_at(name, folder):
     """The method waits while a file of its name exists, and fails while that file has content."""
-    method, flag = getattr(CTCLine, name), folder / name
+    method, flag = getattr(RowBatcher, name), folder / name
 
     def held(*args):
         while flag.exists():
@@ -108,12 +115,12 @@ def held_at(name, folder):
             time.sleep(0.01)
         return method(*args)
 
-    setattr(CTCLine, name, held)
+    setattr(RowBatcher, name, held)
 
 
 def hold(folder):
     held_at("warm_up", folder)
-    held_at("turn", folder)
+    held_at("step", folder)
 
 
 def test_health_waits_for_warm_up_and_sigterm_finishes_what_was_accepted(checkpoint, tmp_path):
@@ -123,16 +130,16 @@ def test_health_waits_for_warm_up_and_sigterm_finishes_what_was_accepted(checkpo
         (tmp_path / "warm_up").unlink()
         expected = until(lambda: server.post(noise(1)).json().get("text"))
 
-        (tmp_path / "turn").write_text("fail")
+        (tmp_path / "step").write_text("fail")
         assert server.post(noise(1)).status_code == 500 and "the device is gone" in server.log.read_text()
 
-        (tmp_path / "turn").write_text("")
+        (tmp_path / "step").write_text("")
         uploading, pending = server.begin(noise(1), unsent=2), clients.submit(server.post, noise(1))
         until(lambda: server.metric("requests_waiting") == 1)
         assert server.health() == 200
         server.process.terminate()
         until(lambda: server.health() is None)
-        (tmp_path / "turn").unlink()
+        (tmp_path / "step").unlink()
         with uploading:
             uploading.sendall(b"\r\n")
             assert expected in uploading.makefile().read() and pending.result().json()["text"] == expected
@@ -158,3 +165,47 @@ def test_a_server_that_cannot_start_says_why(checkpoint, capsys):
         assert "Choose another --host or --port" in refusal(port=taken.getsockname()[1])
     assert "is empty" in refusal("--api_key", "") and "--max_queue is 0" in refusal("--max_queue", 0)
     assert "a CTC model" in refusal("--prompt", "a")
+
+
+@pytest.mark.slow
+def test_large_uploads_wait_on_disk_and_leave_no_memory_behind(checkpoint, tmp_path):
+    junk = b"no audio" * 5_000_000
+    with serving(checkpoint, tmp_path) as server, ThreadPoolExecutor(6) as clients:
+        assert server.post(junk[:99]).status_code == 400 and server.post(noise(1)).status_code == 200
+        before = peak_megabytes(server)
+        assert {each.status_code for each in clients.map(server.post, [junk] * 12)} == {400}
+        assert peak_megabytes(server) < before + 60
+        body = b'{"audio": "' + base64.b64encode(junk) + b'"}'
+        assert {server.http.post("/v1/asr", content=body).status_code for _ in range(6)} == {400}
+        until(lambda: server.metric("process_resident_memory_bytes") / 2**20 < before + 80, 5)
+
+
+def peak_megabytes(server):
+    return int(Path(f"/proc/{server.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def slow_voice_detection(folder):
+    """As on hours of audio. Each block that it looks at adds a byte to a file."""
+
+    def detect(steps, state):
+        with (folder / "blocks").open("a") as file:
+            file.write(".")
+        time.sleep(0.1 * (len(steps) > 1000))
+        return any_sound(steps, state)
+
+    vad.silero = lambda: detect
+
+
+def test_silent_uploads_hold_up_no_clip_and_stop_when_their_clients_leave(tiny_whisper, tmp_path):
+    soundfile.write(silence := io.BytesIO(), np.zeros(3600 * 1000, np.int16), 1000, format="FLAC")
+    with serving(tiny_whisper, tmp_path, "--temperature", 0, before=slow_voice_detection) as server:
+        with ExitStack() as stack:
+            for _ in range(6):
+                stack.enter_context(server.begin(silence.getvalue()))
+            until(lambda: server.metric("requests_waiting") == 6)
+            assert server.transcribe(noise(0.5)).text and server.metric("requests_waiting") == 6
+        until(lambda: server.metric("requests_total", status="499") == 6 and not server.metric("requests_waiting"))
+        time.sleep(0.2)
+        blocks = len((tmp_path / "blocks").read_text())
+        time.sleep(0.3)
+        assert len((tmp_path / "blocks").read_text()) == blocks < 6 * 3600 / 33

@@ -19,7 +19,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from optimum_gaudi.cli import main
 from optimum_gaudi.cli.parser import overridden
-from optimum_gaudi.inference.ctc.line import _is_same
+from optimum_gaudi.inference.pipelines.ctc.pipeline import _is_same
 from optimum_gaudi.models.whisper.prompts import code_of
 
 from .servers import ROUTE, noise
@@ -70,7 +70,7 @@ def test_every_format_has_the_commands_text(kind, seconds, command, request):
     assert TranscriptionTextDoneEvent.model_validate_json(done[6:], strict=True) and end == "data: [DONE]"
 
     body = json.dumps({"audio": base64.b64encode(audio).decode()})
-    assert server.http.post("/v1/asr", content=body).json() == {"asr_result": text}
+    assert server.http.post("/v1/asr", content=body).json() == {"asr_result": text} | plain.model_extra
 
 
 @pytest.mark.parametrize("kind", ["ctc", "whisper"])
@@ -123,7 +123,8 @@ def test_a_ctc_model_ignores_temperature_and_language_and_has_neutral_figures(ct
     audio = noise(2)
     result = ctc.transcribe(audio, temperature=0.7, language="fr", response_format="verbose_json")
     assert result.text == ctc.transcribe(audio).text
-    assert result.language == "unknown" and "takes no language" in result.warnings[0]
+    assert result.language == "unknown" and len(result.warnings) == 2
+    assert "takes no temperature" in result.warnings[0] and "takes no language" in result.warnings[1]
     first = result.segments[0]
     assert (first.temperature, first.avg_logprob, first.compression_ratio, first.no_speech_prob) == (0, 0, 1, 0)
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ...errors import UsageError
 from .blocks import DAMAGED, Block, Repairs, UnreadAudioError, silence
 from .readers import FAULTS, readers_of
-from .tails import Tail
+from .tails import Content, Tail
 
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 1000, 768_000, 64
 _LARGE_FILE = 1 << 21
@@ -33,7 +33,7 @@ class Decoder(Protocol):
 
 
 @contextmanager
-def open_audio(source: str | bytes, name: str) -> Iterator[Decoder]:
+def open_audio(source: str | Content, name: str) -> Iterator[Decoder]:
     """A decoder for a path or for a file's bytes. Every fault, now or while decoding, is an AudioError."""
     if isinstance(source, str) and not os.path.isfile(source):
         raise AudioError(f"The audio file {name} does not exist. Correct the path, or leave the clip out.")
@@ -86,9 +86,9 @@ class _Recording:
         yield from self._readers[-1].blocks(start, self.repairs)
 
 
-def _readers_of(source: str | bytes) -> tuple[Any, ...]:
+def _readers_of(source: str | Content) -> tuple[Any, ...]:
     """Examining a file may read all of it, so the segments of a long one share the result."""
-    if isinstance(source, bytes):
+    if not isinstance(source, str):
         return _examine(source, len(source))
     status = os.stat(source)
     if 0 <= time.time_ns() - status.st_ctime_ns < _CLOCK_TICK_NS:  # It could change again, and keep its times.
@@ -97,7 +97,7 @@ def _readers_of(source: str | bytes) -> tuple[Any, ...]:
     return remembered(os.path.abspath(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _examine(source: str | bytes, size: int, *version: int) -> tuple[Any, ...]:
+def _examine(source: str | Content, size: int, *version: int) -> tuple[Any, ...]:
     if not size:
         raise OSError("the file is empty")
     return tuple(readers_of(Tail(source, 0, size)))

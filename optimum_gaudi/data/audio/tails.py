@@ -2,18 +2,39 @@
 
 import io
 import os
+import threading
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import IO, Any
 
 _TAGS = (b"TAG", b"APETAG", b"ID3", b"id3 ", b"LIST", b"LYRICS")
+
+
+class FileContent:
+    """An open file that is read by slices, as bytes are, and from any thread. Once closed, it reads as empty."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._size, self._lock = file, file.seek(0, os.SEEK_END), threading.Lock()
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice) -> bytes:
+        with self._lock, suppress(ValueError):
+            self._file.seek(span.start)
+            return self._file.read(span.stop - span.start)
+        return b""
+
+
+Content = bytes | FileContent
 
 
 @dataclass(frozen=True, slots=True)
 class Tail:
     """Bytes `start` to `end` of a file, or of its content."""
 
-    source: str | bytes
+    source: str | Content
     start: int
     end: int
 
@@ -25,10 +46,10 @@ class Tail:
 
     def open(self) -> Any:
         """It has no name, or the libraries would go by that."""
-        if isinstance(self.source, bytes):
-            return _Window(io.BytesIO(self.source), self.start, len(self))
+        if not isinstance(self.source, str):
+            return _Window(self.source, self.start, len(self))
         file = io.FileIO(os.open(self.source, os.O_RDONLY | getattr(os, "O_BINARY", 0)))
-        return _Window(file, self.start, len(self)) if self.start else file
+        return _Window(FileContent(file), self.start, len(self), file) if self.start else file
 
     def head(self, count: int) -> bytes:
         with self.open() as file:
@@ -44,8 +65,8 @@ class Tail:
 
 
 class _Window(io.RawIOBase):
-    def __init__(self, file: Any, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._position = file, start, size, 0
+    def __init__(self, content: Content, start: int, size: int, own_file: IO[bytes] | None = None) -> None:
+        self._content, self._start, self._size, self._position, self._own_file = content, start, size, 0, own_file
 
     def readable(self) -> bool:
         return True
@@ -60,11 +81,12 @@ class _Window(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
             return 0
-        self._file.seek(self._start + self._position)
-        count = self._file.readinto(memoryview(buffer)[: self._size - self._position])
-        self._position += count
-        return count
+        view, first = memoryview(buffer), self._start + self._position
+        piece = self._content[first : first + min(len(view), self._size - self._position)]
+        view[: len(piece)], self._position = piece, self._position + len(piece)
+        return len(piece)
 
     def close(self) -> None:
-        self._file.close()
+        if self._own_file:
+            self._own_file.close()
         super().close()

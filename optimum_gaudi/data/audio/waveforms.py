@@ -147,3 +147,17 @@ class ArrayClip:
         firsts = range(0, len(self.frames), BLOCK)
         pieces = (Block(self.frames[first : first + BLOCK], self.sampling_rate) for first in firsts)
         return convert(pieces, sampling_rate, self.channel, self.id, self._repairs)
+
+
+@dataclass(frozen=True)
+class UnusableClip:
+    """Keeps the place of something that is no audio, so that it fails in its turn."""
+
+    id: str
+    problem: str
+    duration: float = 0.0
+    repairs: Repairs = field(default_factory=dict)
+
+    def blocks(self, sampling_rate: int) -> Iterator[Waveform]:
+        yield np.zeros(0, np.float32)
+        raise AudioError(self.problem)

@@ -23,13 +23,13 @@ def prefetched(items: Iterator[Item]) -> Iterator[Item]:
 
 
 def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    if (threads := min(len(items), _decoding_threads())) <= 1:
+    if (threads := min(len(items), decoding_threads())) <= 1:
         return [work(item) for item in items]
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, items))
 
 
-def _decoding_threads() -> int:
+def decoding_threads() -> int:
     """As many as torch may use, which in a loader's worker is one.
 
     torchrun sets that to one as well, so its processes take their share of the machine's cores instead.

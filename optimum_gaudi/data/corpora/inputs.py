@@ -7,22 +7,27 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ...errors import UsageError
 from ..audio.decoders import AudioError
-from ..audio.held import HeldAudio
+from ..audio.in_memory import InMemoryAudio
 from ..utterance import Utterance
 from .corpus import Corpus, NoCorpusError, ReadOptions
 from .layouts.folders import loose_clips
 from .layouts.tree import Folder
 
-STANDARD_INPUT = "-"
+STANDARD_INPUT, EACH = "-", "each"
 
 
-def gather_inputs(inputs: Sequence[str], split: str | None, options: ReadOptions) -> list[Utterance]:
-    """The clips of audio files, folders and corpora, in the order given. A missing file is one clip that will fail."""
-    clips = []
-    for name in inputs:
+def gather_inputs(inputs: Any, split: str | None, options: ReadOptions) -> list[Utterance]:
+    """The clips of files, folders, corpora or a dataset, in order. A missing file is one clip that will fail."""
+    if hasattr(inputs, "with_format"):
+        return Corpus.open(inputs, options).select(split)
+    clips, inputs = [], [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    if not inputs or not all(isinstance(each, str | os.PathLike) for each in inputs):
+        raise UsageError("A job takes one or more paths, or a dataset. For audio in memory, use a Transcriber.")
+    for name in map(os.fspath, inputs):
         path = Path(name).expanduser()
         if name != STANDARD_INPUT and (corpus := _corpus_at(name, path, options, may_be_on_the_hub=len(inputs) == 1)):
             clips += corpus.select(split)
@@ -33,7 +38,7 @@ def gather_inputs(inputs: Sequence[str], split: str | None, options: ReadOptions
             clips.append(Utterance("stdin", _standard_input(), channel=options.channel))
         elif path.exists() and not path.is_file():  # A pipe can be read only once.
             with path.open("rb") as pipe:
-                clips.append(Utterance(path.stem, HeldAudio.of_file(pipe, str(path)), channel=options.channel))
+                clips.append(Utterance(path.stem, InMemoryAudio.of_file(pipe, str(path)), channel=options.channel))
         elif options.needs == "text" and path.is_file():
             clips += loose_clips(path.parent, Folder(path.parent, os.listdir(path.parent)), [path.name], options)
         else:
@@ -42,10 +47,10 @@ def gather_inputs(inputs: Sequence[str], split: str | None, options: ReadOptions
     return clips
 
 
-def _standard_input() -> HeldAudio:
+def _standard_input() -> InMemoryAudio:
     if sys.stdin is None or sys.stdin.isatty():
         raise UsageError("Standard input is a terminal. Pipe audio in, or name a file in place of -.")
-    return HeldAudio.of_file(sys.stdin.buffer, "standard input")
+    return InMemoryAudio.of_file(sys.stdin.buffer, "standard input")
 
 
 def _corpus_at(name: str, path: Path, options: ReadOptions, may_be_on_the_hub: bool) -> Corpus | None:

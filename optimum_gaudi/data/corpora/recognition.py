@@ -16,7 +16,7 @@ from .layouts import LOOSE, READERS, Omission, Part, ReadOptions
 from .layouts.common import NumberedChannels, role_of
 from .layouts.folders import loose_clips
 from .layouts.manifests import is_own, lists_audio
-from .layouts.own_outputs import LEFT_OUT
+from .layouts.own_outputs import LEFT_OUT, UNFINISHED
 from .layouts.tree import Tree
 
 # A larger part is read again when it is wanted, so that the splits which a command does not use take no memory.
@@ -81,7 +81,10 @@ class Listing:
 
 class Recognition:
     def __init__(self, root: Path, options: ReadOptions) -> None:
-        self._tree, self._options, self._key = Tree(root), options, file_keys()
+        self._tree, self._options, self._key = Tree(root, options.without), options, file_keys()
+        for marker in [*self._tree.named(UNFINISHED, 3), *[root.parent / UNFINISHED] * root.is_file()]:
+            if marker.exists() and marker.parent.resolve() != (options.without and options.without.resolve()):
+                raise UsageError(f"The corpus {marker.parent} is unfinished. Run its align --cut command again.")
         self.listings: list[Listing] = []
         self.layouts: dict[str, str] = {}
         """Those that were taken, and the evidence for each."""

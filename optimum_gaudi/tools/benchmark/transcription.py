@@ -23,12 +23,12 @@ _STOCK_BATCHES, _STOCK_BATCHES_ON_A_GPU = (1, 8), (8, 32)
 class Ours(Contender):
     def __init__(self, workload: Workload, dtype: str, cuda_graphs: bool = False) -> None:
         options, self._clips = workload.options, workload.clips
-        self._engine = Transcriber.from_pretrained(
+        self._pipeline = Transcriber.from_pretrained(
             options.model, device=options.device, dtype=dtype, cuda_graphs=cuda_graphs, language=options.language
-        )._engine
+        )._pipeline
 
     def run(self) -> list[str]:
-        return [getattr(result, "text", "") for result in self._engine.run(self._clips)]
+        return [getattr(result, "text", "") for result in self._pipeline.run(self._clips)]
 
 
 class _Stock(Peer):

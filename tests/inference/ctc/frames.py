@@ -5,7 +5,7 @@ import json
 import numpy as np
 from transformers import Wav2Vec2CTCTokenizer
 
-from optimum_gaudi.inference.ctc.stitching import Frames
+from optimum_gaudi.inference.pipelines.ctc.stitching import Frames
 
 # A trigram model, as IRSTLM spaces it, whose sentence marks are in no vocabulary.
 ARPA = """

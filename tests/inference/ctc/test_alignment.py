@@ -1,8 +1,10 @@
 """Aligning text to frames in which every letter's place is known."""
 
+import itertools
 import json
 import random
 import re
+import shutil
 import string
 
 import numpy as np
@@ -12,14 +14,15 @@ import soundfile
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.text.spelling import Spelling
 from optimum_gaudi.data.utterance import Utterance
-from optimum_gaudi.inference.alignment import anchors
-from optimum_gaudi.inference.alignment.aligner import Aligner
-from optimum_gaudi.inference.alignment.sentences import pieces_of
-from optimum_gaudi.inference.alignment.trellis import Trellis
-from optimum_gaudi.inference.ctc.decoding import Hearing
-from optimum_gaudi.inference.ctc.engine import CTCEngine
+from optimum_gaudi.inference.engine.rows import RowBatcher
+from optimum_gaudi.inference.pipelines.align import anchors
+from optimum_gaudi.inference.pipelines.align.aligner import Aligner
+from optimum_gaudi.inference.pipelines.align.sentences import pieces_of
+from optimum_gaudi.inference.pipelines.align.trellis import Trellis
+from optimum_gaudi.inference.pipelines.ctc.decoding import Emissions
+from optimum_gaudi.jobs.outputs import Several
 
-from ...helpers import TOKENS, finetune
+from ...helpers import TOKENS, files_in, finetune
 from ...whisper import write_whisper
 from .frames import spoken, tokenizer_of
 
@@ -39,7 +42,7 @@ def say(words):
 @pytest.fixture
 def align(tmp_path):
     aligner = Aligner(Spelling(tokenizer_of(LETTERS, tmp_path)), 0.02)
-    return lambda text, heard: aligner(Utterance("a", "a", text), Hearing(spoken(heard, LETTERS), len(heard) / 50))
+    return lambda text, heard: aligner(Utterance("a", "a", text), Emissions(spoken(heard, LETTERS), len(heard) / 50))
 
 
 def middles(spans):
@@ -124,7 +127,7 @@ def run(checkpoint, tmp_path, monkeypatch, capsys):
     heard = say(SAID)[0]
     soundfile.write(tmp_path / "talk.wav", np.random.normal(0, 0.1, 320 * len(heard) + 80), 16_000)
     (tmp_path / "talk.txt").write_text(TEXT)
-    monkeypatch.setattr(CTCEngine, "_read", lambda *_: [spoken(heard, LETTERS)])
+    monkeypatch.setattr(RowBatcher, "_fetch", lambda *_: [spoken(heard, LETTERS)])
 
     def command(*flags, data=tmp_path / "talk.wav", model=checkpoint, status=0):
         assert main(list(map(str, ["align", data, "--model", model, "--device", "cpu", *flags]))) == status
@@ -174,6 +177,7 @@ def test_cut_writes_a_corpus_and_lists_the_rest(run, checkpoint, tmp_path, caplo
     assert spans[1][1] < start < spans[2][0] and spans[7][1] < end < spans[8][0]
     whole, part = (soundfile.read(path)[0] for path in (tmp_path / "talk.wav", cut / kept[0]["file_name"]))
     np.testing.assert_allclose(part, whole[round(start * 16_000) : round(end * 16_000)], atol=1e-4)
+    (cut / ".cut.journal").unlink()
     assert "already holds a corpus" in run("--cut", cut, status=2)
     caplog.clear()
     assert finetune(checkpoint, cut, tmp_path / "trained")["train_samples"] == 2 and "Passed over" not in caplog.text
@@ -183,3 +187,32 @@ def test_mistakes(run, tmp_path, caplog):
     assert "no CTC head" in run(model=write_whisper(tmp_path / "whisper"), status=2)
     (tmp_path / "talk.txt").unlink()
     assert run(status=1) == "" and "has no transcript" in caplog.text
+
+
+def test_an_interrupted_cut_says_so_goes_on_and_keeps_edits(run, tmp_path, monkeypatch, capsys):
+    (data := tmp_path / "data").mkdir()
+    for number, ending in itertools.product(range(4), ("wav", "txt")):
+        shutil.copy(tmp_path / f"talk.{ending}", data / f"{number}.{ending}")
+    run("--batch_size=1", "--cut", tmp_path / "whole", data=data)
+    flags = ["--batch_size=1", "--format=srt", "--output", tmp_path / "srt", "--cut", cut := data / "cut"]
+    written, write = [], Several.write
+
+    def interrupt(output, clip, result):
+        if written.append(clip.id) or len(written) == 3:
+            raise KeyboardInterrupt
+        write(output, clip, result)
+
+    monkeypatch.setattr(Several, "write", interrupt)
+    run(*flags, data=data, status=130)
+    for folder in (cut, data):
+        assert main(["check", str(folder)]) == 2 and "is unfinished" in capsys.readouterr().err
+    (tmp_path / "srt/0.srt").write_text("corrected")
+    run(*flags, data=data)
+    assert written == list("01223") and (tmp_path / "srt/0.srt").read_text() == "corrected"
+    assert files_in(cut) == files_in(tmp_path / "whole") and len(files_in(cut)) == 2 + 8
+
+    (cut / "metadata.jsonl").write_text("mine")
+    run(*flags, data=data)
+    (data / "1.txt").write_text(SAID)
+    assert "metadata.jsonl already exists" in run(*flags, data=data, status=2)
+    assert (cut / "metadata.jsonl").read_text() == "mine"

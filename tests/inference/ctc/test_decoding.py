@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from transformers import Wav2Vec2CTCTokenizer
 
-from optimum_gaudi.inference.ctc.decoding import GreedyDecoder
-from optimum_gaudi.inference.ctc.stitching import Frames
+from optimum_gaudi.inference.pipelines.ctc.decoding import GreedyDecoder
+from optimum_gaudi.inference.pipelines.ctc.stitching import Frames
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter
-from dataclasses import replace
 
 import jiwer
 import numpy as np
@@ -12,6 +11,7 @@ import soundfile
 
 from optimum_gaudi import Transcriber, evaluate
 from optimum_gaudi.cli import main
+from optimum_gaudi.inference.options import DecodingOptions
 
 from ...helpers import REAL_MODEL
 from ...test_real_speech import clips
@@ -65,14 +65,12 @@ def test_hotwords_are_found_and_irrelevant_ones_cost_little(speech):
     """The model runs once. A rare word is one of six letters or more that up to two clips have."""
     paths, said = clips(speech / "librispeech-mp3")
     transcriber = Transcriber.from_pretrained(REAL_MODEL, device="cpu", dtype="float32")
-    (engine := transcriber._engine).hand_over(lambda _, hearing: hearing)
-    hearings = transcriber.transcribe(paths)
+    transcriber._pipeline.instead = lambda _, emissions: emissions
+    emitted = transcriber.transcribe(paths)
 
-    def heard(hotwords):
-        scorer = engine.scorer_for(replace(engine.options, hotwords=hotwords))
-        for frames, duration in hearings:
-            (transcription := engine.transcription(scorer)).add(0, frames)
-            yield transcription.result(duration).text
+    def heard(hotwords, lm=None):
+        pipeline = transcriber._pipeline.with_options(DecodingOptions(hotwords=hotwords, lm=lm))
+        return (pipeline.transcribe(each).text for each in emitted)
 
     def found(texts):
         return [(word, word in text.split()) for one, text in zip(said, texts, strict=True) for word in one.split()]
@@ -86,8 +84,8 @@ def test_hotwords_are_found_and_irrelevant_ones_cost_little(speech):
     print(len(missed), "words; found", list(map(sum, recalls)), "of", len(recalls[0]), "times; WER", rates)
     assert np.mean(recalls[1]) > np.mean(recalls[0]) + 0.5 and rates[1] <= rates[0] + 0.002
 
-    engine = Transcriber.from_pretrained(REAL_MODEL, device="cpu", lm=speech / "text/books-3gram.arpa.gz")._engine
-    print("WER with the trigram model:", searched := jiwer.wer(said, list(heard(None))))
+    searched = jiwer.wer(said, list(heard(None, speech / "text/books-3gram.arpa.gz")))
+    print("WER with the trigram model:", searched)
     assert searched < rates[0]
 
 

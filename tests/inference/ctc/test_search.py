@@ -15,13 +15,13 @@ from optimum_gaudi import Transcriber
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.text.spelling import Spelling
 from optimum_gaudi.errors import UsageError
-from optimum_gaudi.inference.batches import BatchedEngine
-from optimum_gaudi.inference.ctc.decoding import GreedyDecoder, Transcription
-from optimum_gaudi.inference.ctc.search import beam, scorer
-from optimum_gaudi.inference.ctc.search.arpa import ArpaModel
-from optimum_gaudi.inference.ctc.search.binary import open_binary
-from optimum_gaudi.inference.ctc.search.lexicon import Lexicon
-from optimum_gaudi.inference.ctc.search.tuning import best_weights
+from optimum_gaudi.inference.engine.rows import RowBatcher
+from optimum_gaudi.inference.pipelines.ctc.decoding import GreedyDecoder, Transcription
+from optimum_gaudi.inference.pipelines.ctc.search import beam, scorer
+from optimum_gaudi.inference.pipelines.ctc.search.arpa import ArpaModel
+from optimum_gaudi.inference.pipelines.ctc.search.binary import open_binary
+from optimum_gaudi.inference.pipelines.ctc.search.lexicon import Lexicon
+from optimum_gaudi.inference.pipelines.ctc.search.tuning import best_weights
 
 from .frames import ARPA, frames_of, spoken, tokenizer_of
 
@@ -112,11 +112,11 @@ def test_a_wide_beam_finds_the_likeliest_of_all_texts_and_its_best_path(
 
 def test_a_long_recording_settles_as_it_goes_and_keeps_its_times(arpa, tmp_path):
     decode, frames = GreedyDecoder(tokenizer_of("_|AB", tmp_path), 1), spoken("A_||BA_A|__AB|" * 50, "_|AB")
-    judge = scorer.Scorer(decode.spelling, Lexicon(arpa, decode.spelling, None), [])
+    judge = scorer.Scorer(decode.spelling, Lexicon(arpa, decode.spelling, None), [], 0.4, 0.5)
     transcription, told = Transcription(decode, beam.Beam(judge, 8)), ""
     for first in range(0, 700, 70):
         transcription.add(first, frames.cut(first, first + 100))
-        told += transcription.news()
+        told += transcription.delta()
     result = transcription.result(700)
     assert result == decode(frames, 700) and result.text.startswith(told) and len(told) > 0.8 * len(result.text)
 
@@ -199,8 +199,8 @@ def test_a_checkpoint_saved_with_a_language_model(run, checkpoint, corpus, arpa,
 
 
 def test_tuning_runs_the_model_once_and_reports_what_those_weights_give(run, corpus, arpa, monkeypatch):
-    calls, launch = [], BatchedEngine._launch
-    monkeypatch.setattr(BatchedEngine, "_launch", lambda *args: calls.append(1) or launch(*args))
+    calls, launch = [], RowBatcher._launch
+    monkeypatch.setattr(RowBatcher, "_launch", lambda *args: calls.append(1) or launch(*args))
     flags = ["evaluate", corpus, "--lm", arpa, "--json", "--batch_size", 1, "--beam_size", 4]
     assert "no validation split" in run(*flags, "--tune_lm", status=2)
     tuned = json.loads(run(*flags, "--split", "test", "--tune_lm"))
@@ -222,5 +222,5 @@ def test_mistakes(run, corpus, arpa, monkeypatch):
     ]:
         assert cause in run("transcribe", corpus, *flags, status=2)
     monkeypatch.setitem(sys.modules, "flashlight.lib.text.dictionary", None)
-    monkeypatch.setattr("optimum_gaudi.inference.ctc.search.binary.find_spec", lambda _: None)
+    monkeypatch.setattr("optimum_gaudi.inference.pipelines.ctc.search.binary.find_spec", lambda _: None)
     assert "pip install '.[kenlm]'" in run("transcribe", corpus, "--lm", BINARY, status=2)

@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
 from optimum_gaudi import Transcriber, finetune
-from optimum_gaudi.inference.english import english_normalizer
+from optimum_gaudi.jobs.english import english_normalizer
 
 from ...test_real_speech import REAL_WHISPER, clips
 from .test_voice import audio_of

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from optimum_gaudi import Transcriber
 from optimum_gaudi.cli import main
 from optimum_gaudi.execution.decoding import Slot
-from optimum_gaudi.inference.jobs.formats import cues
-from optimum_gaudi.inference.whisper.passages import spoken_passages
+from optimum_gaudi.inference.segmenters.speech import SpeechSegmenter
+from optimum_gaudi.jobs.subtitles import cues
 
 from ...whisper import IDS, script
 from . import oracle
@@ -28,16 +28,20 @@ def load(whisper, **options):
     return Transcriber.from_pretrained(whisper, device="cpu", dtype="float32", **{"language": "en"} | options)
 
 
+def speech_chunks(blocks, *settings):
+    return chain.from_iterable(map(SpeechSegmenter(*settings).feed, chain(blocks, [None])))
+
+
 @given(
     st.lists(st.sampled_from(["a", "bcd", "efghijklmnop", 0.3, 1.7, 2.5, 11]), min_size=1, max_size=9), st.booleans()
 )
-def test_passages_fit_the_window_and_hold_every_word_whole_and_at_its_time(parts, joins):
+def test_chunks_fit_the_window_and_hold_every_word_whole_and_at_its_time(parts, joins):
     audio, starts = spoken(*parts)
     found = []
-    for passage in spoken_passages(np.array_split(audio, 7), 5 * RATE, len(audio) <= 5 * RATE, joins):
-        samples = passage.peek(10**9)
-        assert len(samples) <= 5 * RATE and words_in(samples) and (joins or not passage.has_long_pause)
-        found += [(passage.in_clip(round(start * RATE)) / RATE, end - start) for _, start, end in words_in(samples)]
+    for chunk in speech_chunks(np.array_split(audio, 7), 5 * RATE, len(audio) <= 5 * RATE, joins):
+        samples = chunk.samples
+        assert len(samples) <= 5 * RATE and words_in(samples) and (joins or not chunk.has_long_pause)
+        found += [(chunk.in_clip(round(start * RATE)) / RATE, end - start) for _, start, end in words_in(samples)]
     assert np.allclose(np.reshape(found, (-1, 2)), np.reshape([(start, 0.4) for start in starts], (-1, 2)))
 
 
@@ -46,7 +50,7 @@ def test_memory_does_not_grow_with_speech_or_with_silence():
         speech, silence = spoken("abcdefgh", 1)[0], np.zeros(5 * RATE, np.float32)
         blocks = (each.copy() for each in chain(repeat(speech, 6 * minutes), repeat(silence, 6 * minutes)))
         tracemalloc.start()
-        assert sum(1 for _ in spoken_passages(blocks, 30 * RATE, False, True)) >= minutes
+        assert sum(1 for _ in speech_chunks(blocks, 30 * RATE, False, True)) >= minutes
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most

@@ -11,7 +11,7 @@ import torch
 
 from optimum_gaudi.data.audio.waveforms import load
 from optimum_gaudi.data.utterance import Utterance
-from optimum_gaudi.inference.whisper import voice
+from optimum_gaudi.inference.segmenters import vad
 
 from ...helpers import assert_close
 
@@ -21,7 +21,8 @@ def audio_of(path):
 
 
 def is_speech(audio):
-    return np.array([step.is_speech for step in voice.steps_of([audio])])
+    detector = vad.VoiceDetector()
+    return np.array([step.is_speech for piece in (audio, None) for step in detector.feed(piece)])
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.load")
@@ -29,9 +30,9 @@ def test_probabilities_are_those_of_the_published_model_across_blocks(speech, mo
     audio = audio_of(speech / "align/cold_corpus.flac")[: 150 * 512]
     published = torch.jit.load(Path(find_spec("silero_vad").origin).with_name("data") / "silero_vad.jit")
     expected = torch.cat([published(torch.from_numpy(step)[None], 16_000)[0] for step in audio.reshape(-1, 512)])
-    monkeypatch.setattr(voice, "_STEPS_AT_A_TIME", 64)
-    monkeypatch.setattr(voice, "_MOST_GAIN", 1)
-    actual = torch.tensor([probability for _, probability in voice._probabilities(np.array_split(audio, 11))])
+    monkeypatch.setattr(vad, "_MOST_GAIN", 1)
+    detector, blocks = vad.VoiceDetector(), np.split(audio, [64 * 512, 128 * 512])
+    actual = torch.tensor([probability for block in blocks for probability in detector.probabilities(block)])
     assert_close(actual, expected.detach())
     assert actual.min() < 0.1 < 0.9 < actual.max()
 
@@ -51,7 +52,7 @@ def test_the_package_is_not_imported_so_torch_keeps_its_threads():
     script = """
 import sys, torch
 torch.set_num_threads(3)
-from optimum_gaudi.inference.whisper.silero import silero
+from optimum_gaudi.inference.segmenters.silero import silero
 silero()(torch.zeros(2, 576), None)
 assert torch.get_num_threads() == 3 and "silero_vad" not in sys.modules
 """

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimum_gaudi.inference.whisper.words import entry_frames, words_of
+from optimum_gaudi.inference.pipelines.whisper.words import entry_frames, words_of
 
 
 @given(st.integers(1, 6), st.integers(1, 8), st.integers(0, 999))

@@ -89,7 +89,7 @@ def test_fp8_and_int8_take_a_model_that_was_moved_twice(folder, device, dtype):
 
 def test_fp8_is_measured_in_a_few_shapes(checkpoint, tmp_path, monkeypatch):
     quant_config(monkeypatch, tmp_path, mode="MEASURE")
-    engine = Transcriber.from_pretrained(checkpoint, graphs=False)._engine
+    engine = Transcriber.from_pretrained(checkpoint, graphs=False)._pipeline
     inputs = engine.unpadded_inputs([(None, np.ones(length, np.float32)) for length in range(6400, 25_600, 333)])
     assert {each["input_values"].shape[1] for each in inputs} == {6400, 9600, 12_800, 19_200}
 

@@ -10,7 +10,6 @@ from simulated_gaudi.card import watch
 from simulated_gaudi.settings import is_lazy
 
 from optimum_gaudi import Transcriber
-from optimum_gaudi.inference.options import DecodingOptions
 from optimum_gaudi.server.service import Service
 from optimum_gaudi.server.settings import Settings
 
@@ -22,8 +21,8 @@ MINUTE = noise(60)
 
 
 def served(model, work, batch_size=8, **options):
-    """`work(client, worker)` runs once the server is warm. Returns what the card saw meanwhile."""
-    service = Service(Settings("model", port=0), DecodingOptions(**options))
+    """`work(client, engine)` runs once the server is warm. Returns what the card saw meanwhile."""
+    service = Service(Settings("model", port=0))
     transcriber = Transcriber.from_pretrained(model, device="hpu", dtype="float32", batch_size=batch_size, **options)
 
     def use():
@@ -32,7 +31,7 @@ def served(model, work, batch_size=8, **options):
             until(lambda: client.health() == 200, 600)
             compilations = client.metric("compilations_total")
             with watch() as events:
-                work(client, service.routes.worker)
+                work(client, service.routes.engine)
             assert 0 < compilations == client.metric("compilations_total")
             return events
         finally:
@@ -40,25 +39,25 @@ def served(model, work, batch_size=8, **options):
 
     with ThreadPoolExecutor(1) as thread:
         outcome = thread.submit(use)
-        service.run(lambda: transcriber._engine)
+        service.run(lambda: transcriber._pipeline)
     return outcome.result()
 
 
 @contextmanager
-def stepped(worker):
-    """Each turn waits for a release, as if the card were slow. The list gets the tickets that each served."""
-    turn, permits, turns = worker.line.turn, threading.Semaphore(0), []
+def stepped(batcher):
+    """Each step waits for a release, as if the card were slow. The list gets what each was offered."""
+    step, permits, steps = batcher.step, threading.Semaphore(0), []
 
-    def held(tickets):
+    def held(offers):
         permits.acquire()
-        turns.append(served := turn(tickets))
-        return served
+        step(offers)
+        steps.append(offers)
 
-    worker.line.turn = held
+    batcher.step = held
     try:
-        yield permits, turns
+        yield permits, steps
     finally:
-        worker.line.turn = turn
+        del batcher.step
         permits.release(2)
 
 
@@ -78,7 +77,7 @@ def test_200_requests_of_any_kind_capture_nothing_and_fill_their_batches(kind, c
         checkpoint if kind == "ctc" else write_whisper(tmp_path, untimed=False, max_target_positions=20, init_std=0.3)
     )
 
-    def work(client, worker):
+    def work(client, engine):
         with ThreadPoolExecutor(32) as clients:
             responses = list(clients.map(lambda each: client.post(each[0], **each[1]), requests))
         assert {each.status_code for each in responses} == {200}
@@ -95,21 +94,19 @@ def test_200_requests_of_any_kind_capture_nothing_and_fill_their_batches(kind, c
 def test_an_hour_holds_up_no_short_request_and_stops_when_its_client_leaves(checkpoint):
     hour = MINUTE[:4] + b"\xff" * 4 + MINUTE[8:40] + b"\xff" * 4 + MINUTE[44:] * 60
 
-    def work(client, worker):
-        with ThreadPoolExecutor(1) as clients, stepped(worker) as (permits, turns):
+    def work(client, engine):
+        with ThreadPoolExecutor(1) as clients, stepped(engine.batcher) as (permits, steps):
             long = client.begin(hour)
             permits.release(3)
-            until(lambda: len(turns) == 3 and len(turns[0][0].ready) >= 8)
-            submit, orders = worker.submit, []
-            worker.submit = lambda order: orders.append(order) or submit(order)
+            until(lambda: len(steps) == 3 and len(steps[0][0].request.chunks) >= 8)
             short = clients.submit(client.post, noise(1))
-            until(lambda: orders and orders[0].is_exhausted)
+            until(lambda: any(request.is_read for request in engine.scheduler.requests))
             permits.release(2)  # The batch that is under way, and the next.
-            assert short.result(10).json()["text"] and len(turns) == 5
+            assert short.result(10).json()["text"] and len(steps) <= 5
             long.close()
-            until(lambda: worker._orders[0].is_cancelled)
+            until(lambda: steps[0][0].request.outcome)
             permits.release(50)
-            until(lambda: not worker._orders)
-            assert len(turns) <= 6 and client.metric("requests_total", status="499") == 1
+            until(lambda: not engine.scheduler.requests)
+            assert len(steps) <= 6 and client.metric("requests_total", status="499") == 1
 
     assert served(checkpoint, work, window_seconds=1)[GRAPH] == 0

@@ -6,7 +6,6 @@ from simulated_gaudi.card import watch
 from simulated_gaudi.settings import is_lazy
 
 from optimum_gaudi import Transcriber
-from optimum_gaudi.execution.decoding import Counts
 
 from ...hardware.helpers import UNGRAPHED
 from ...helpers import finetune, write_corpus
@@ -27,14 +26,15 @@ def test_long_and_short_clips_with_every_option_capture_nothing_and_give_the_cpu
     with watch() as later:
         results = card.transcribe(audio)
     assert (first[GRAPH], later[GRAPH], later["recipe"], later["uncaptured"], later["fallback"]) == (6, 0, 0, 0, 0)
-    usage = card._engine.usage
+    usage = card._pipeline.batcher.usage
     # One for each clip's language and each window's word times.
-    assert 0 < later["host_read"] <= usage.decoder.steps / 8 + len(audio) + usage.samples / 16_000
+    assert 0 < later["host_read"] <= usage.counts.steps / 8 + len(audio) + usage.samples / 16_000
     for actual, expected in zip(results, host.transcribe(audio), strict=True):
         assert actual.text == expected.text and [word[:3] for word in actual.words] == [w[:3] for w in expected.words]
     # More than one try of each window could take, and as many as the CPU's draws led to.
-    steps = usage.decoder.busy_slot_steps
-    assert later["host_draw"] == 0 and 20 * usage.samples / 16_000 < steps == host._engine.usage.decoder.busy_slot_steps
+    steps = usage.counts.busy_slot_steps
+    assert later["host_draw"] == 0 and 20 * usage.samples / 16_000 < steps
+    assert steps == host._pipeline.batcher.usage.counts.busy_slot_steps
 
 
 @pytest.mark.skipif(is_lazy(), reason="only the compiler turns a write into a copy")
@@ -42,9 +42,9 @@ def test_a_compiled_decoder_does_not_copy_its_cache(tmp_path):
     model = write_whisper(tmp_path, max_target_positions=24, init_std=0.3)
     transcriber = Transcriber.from_pretrained(model, batch_size=3, prompt="ab", temperature=0)
     transcriber(np.zeros(100))
-    batch, config = transcriber._engine.batch(Counts()), transcriber.model.config
+    batch, config = transcriber._pipeline.batcher.batch, transcriber.model.config
     with watch() as seen:
-        batch.run("encode", 0, transcriber._engine.listener.features(np.zeros(0, np.float32)).bfloat16())
+        batch.run("encode", 0, transcriber._pipeline.features(np.zeros(0, np.float32)).bfloat16())
         batch.run("prefill", 0, batch.padded([1], 12))
         batch.run("step", None)
     # The search's own state is small, and is copied: less than the keys of one layer.
@@ -69,6 +69,6 @@ def test_an_hour_of_speech_keeps_the_slots_busy(speech):
     transcriber(np.zeros(100))
     with watch() as later:
         result = transcriber.transcribe(np.concatenate(list(map(audio_of, clips(speech / "librispeech-mp3")[0]))))
-    counts = transcriber._engine.usage.decoder
+    counts = transcriber._pipeline.batcher.usage.counts
     print(counts, len(result.text.split()), "words")
     assert later[GRAPH] == later["recipe"] == 0 and counts.busy_slot_steps > 0.8 * counts.slot_steps

@@ -11,7 +11,7 @@ from typing import Any
 
 from ....errors import UsageError, first_line, import_extra
 from ...audio.decoders import Decoder
-from ...audio.held import digest_of_value, open_value
+from ...audio.in_memory import digest_of_value, open_value
 from ...text.tables import Table, column_key
 from ...utterance import Utterance
 from .common import SPLIT_NAME, AudioLocator, Omission, Part, ReadOptions

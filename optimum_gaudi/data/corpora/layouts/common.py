@@ -5,8 +5,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ....errors import UsageError
 from ...utterance import Utterance
@@ -14,6 +15,10 @@ from ...utterance import Utterance
 ROLES = {"train": "train(ing)?", "test": "test(ing)?", "validation": "val(id(ation)?)?|dev(el(opment)?)?|eval"}
 _ROLE_NAMES = {role: re.compile(rf"({name})([-_.].*|\d*)", re.IGNORECASE) for role, name in ROLES.items()}
 SPLIT_NAME = re.compile("|".join(name.pattern for name in _ROLE_NAMES.values()), re.IGNORECASE)
+_FLAGS = {f"{kind}_column_name": f"{kind}_column" for kind in ("audio", "text", "label")}
+_FLAGS |= {name: name for name in ("audio_root", "channel", "layout", "encoding")} | {
+    "dataset_config_name": "hub_config"
+}
 
 
 def role_of(split: str | None) -> str | None:
@@ -53,11 +58,20 @@ class ReadOptions:
     cache_dir: str | None = None
     encoding: str | None = None
     layout: str | None = None
+    without: Path | None = None
+    """A folder inside the corpus that is no part of it."""
     leave_out: Callable[[Omission], object] = id
     """Told of what a reader passes over."""
     note_channels: Callable[[NumberedChannels], object] = id
 
+    @classmethod
+    def of_flags(cls, flags: dict[str, Any], needs: Any) -> "ReadOptions":
+        """From those of `flags` that say how to read, which are removed."""
+        return cls(needs, **{field: flags.pop(flag, None) for flag, field in _FLAGS.items()})
+
     def __post_init__(self) -> None:
+        if not isinstance(self.channel, Integral | None):
+            raise UsageError(f"The channel is {self.channel!r}. Give a number from 0.")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:

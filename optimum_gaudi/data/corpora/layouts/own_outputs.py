@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 LEFT_OUT = "left_out.jsonl"
+UNFINISHED = "corpus.unfinished"
+"""Lies in the folder of `align --cut` until the corpus is whole."""
 _REPORT = {"id", "audio", "reference", "text", "wer", "cer"}
 _OTHERS = (
     {"id", "audio", "duration", "text", "words"},

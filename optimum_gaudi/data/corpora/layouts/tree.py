@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...audio.decoders import is_audio
+from .own_outputs import UNFINISHED
 
 # A file with one of these endings is reported if it cannot be decoded. Any other counts only if its content is audio.
 AUDIO_SUFFIXES = frozenset(
@@ -36,8 +37,8 @@ class Folder(NamedTuple):
 class Tree:
     """It keeps the paths of what may be a manifest, and walks again for the audio. A file's tree holds nothing."""
 
-    def __init__(self, root: Path) -> None:
-        self.root, self.has_audio = root, False
+    def __init__(self, root: Path, without: Path | None = None) -> None:
+        self.root, self.has_audio, self._without = root, False, without
         self.unlistable: dict[str, str] = {}
         """The folders that could not be entered, and why."""
         self._documents: list[Path] = []
@@ -50,7 +51,7 @@ class Tree:
         def note(error: OSError) -> None:
             self.unlistable[error.filename] = str(error.strerror)
 
-        seen = set()
+        seen = {os.path.realpath(self._without)} if self._without else set()
         for folder, children, names in os.walk(self.root, onerror=note, followlinks=True) if self.root.is_dir() else ():
             seen.add(os.path.realpath(folder))
             new = (name for name in children if os.path.realpath(os.path.join(folder, name)) not in seen)
@@ -72,4 +73,4 @@ def outermost(paths: list[Path]) -> list[Path]:
 
 
 def _may_be_a_manifest(name: str) -> bool:
-    return name.endswith((*TABLE_SUFFIXES, ".trans.txt")) or name == "wav.scp"
+    return name.endswith((*TABLE_SUFFIXES, ".trans.txt")) or name in ("wav.scp", UNFINISHED)

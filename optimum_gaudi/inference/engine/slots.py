@@ -1,0 +1,63 @@
+"""The batcher for decoders: each chunk's task has a slot of one batch, and leaves it as soon as it ends."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ...backends.memory import explained_if_out_of_memory
+from ...execution.decoding import Batch, Counts, Slot, Task, Writing
+from ...execution.runner import Runner
+from .request import Chunk, Offer, Request, Usage
+
+OUT_OF_MEMORY = "Lower --batch_size or --beam_size."
+
+
+class SlotBatcher:
+    """A chunk's `inputs` are a `Task`, and its output is what that returns."""
+
+    lookahead = 1
+    batch: Batch
+    """Is made by `warm_up`."""
+
+    def __init__(self, runner: Runner, slots: int, beams: int, no_speech: int | None) -> None:
+        self._runner, self._slots, self._beams, self._no_speech = runner, slots, beams, no_speech
+        self.usage = Usage()
+        self._warm_state: Any = None
+
+    @property
+    def is_busy(self) -> bool:
+        return hasattr(self, "batch") and self.batch.is_busy
+
+    @property
+    def has_room(self) -> bool:
+        return self.batch.has_room
+
+    def rows_for(self, samples: int) -> int:
+        return self._slots
+
+    def warm_up(self, rehearsal: Task | None) -> None:
+        """Takes the model's weights as they are now. The `rehearsal` runs whenever the graphs are new."""
+        with explained_if_out_of_memory(OUT_OF_MEMORY):
+            while self.is_busy:  # With the chunks of a generator that its caller has left suspended.
+                self.batch.advance()
+            self.batch = Batch(self._runner, self._slots, self._beams, Counts(), self._no_speech)
+            if rehearsal and self.batch.state is not self._warm_state:
+                self.batch.complete([rehearsal] * 2)
+                self._warm_state = self.batch.state
+        self.usage = Usage()
+        self.batch.counts = self.usage.counts
+
+    def step(self, offers: Sequence[Offer]) -> None:
+        with explained_if_out_of_memory(OUT_OF_MEMORY):
+            if offers and self.batch.has_room:
+                request = offers[0].request
+                self.batch.start(partial(_run, request, request.take()), owner=request)
+            else:
+                self.batch.advance()
+
+    def drop(self, request: Request) -> None:
+        self.batch.drop(request)
+
+
+def _run(request: Request, chunk: Chunk, slot: Slot) -> Writing:
+    request.complete(chunk, (yield from chunk.inputs(slot)))

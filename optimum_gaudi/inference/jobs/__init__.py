@@ -1,1 +1,0 @@
-"""Many clips: the journal, outputs, formats and scores."""

@@ -1,0 +1,140 @@
+"""Transcribing with a CTC head."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ....data.audio.waveforms import Clip, Waveform
+from ....errors import UsageError, import_extra, some_of
+from ....execution.runner import Runner
+from ....log import logger
+from ....models.frontend import Frontend
+from ....models.whisper.prompts import code_of_name
+from ...engine.request import Chunk
+from ...options import CTC, DecodingOptions
+from ...transcript import Transcript
+from ..base import Recognizer
+from ..encoder import EncoderPipeline, WindowStream
+from .decoding import Emissions, GreedyDecoder, Transcription
+from .search.beam import Beam
+from .search.lexicon import Lexicon
+from .search.scorer import Scorer, can_spell
+from .stitching import Frames, Stitcher
+
+_CHOICES = 16
+
+
+class CTCPipeline(EncoderPipeline[Transcript], Recognizer):
+    kind = CTC
+    scorer: Scorer | None = None
+    instead: Callable[[Any, Emissions], Any] | None = None
+    """If it is set, a clip's result is no transcript, but what this makes of the clip and its emissions."""
+
+    def __init__(
+        self, runner: Runner, frontend: Frontend, tokenizer: Any, batch_size: int | None, options: DecodingOptions
+    ) -> None:
+        self.tokenizer, self.language = tokenizer, getattr(tokenizer, "target_lang", None)
+        self.decode = GreedyDecoder(tokenizer, frontend.samples_per_frame / frontend.sampling_rate)
+        self._lexicon: tuple[Any, Lexicon | None] = None, None
+        self._scoring: tuple[Any, ...] = ()
+        super().__init__(runner, frontend, batch_size, options, read_frames)
+        if options.lm is None and tokenizer.init_kwargs.get("processor_class") == "Wav2Vec2ProcessorWithLM":
+            logger.info("This checkpoint was saved with a language model. Add --lm auto to use it.")
+        if (options.beam_size or 1) > 1 and not self.scorer:
+            logger.info("--beam_size is for --lm and --hotwords. Without either, decoding is greedy.")
+
+    def configure(self, warnings: list[str] | None) -> None:
+        super().configure(warnings)
+        options, spelling = self.options, self.decode.spelling
+        if options.task == "translate":
+            raise UsageError("A CTC model cannot translate. Ask for a transcription, or use Whisper.")
+        self._check_languages([options.language] if options.language else options.languages, warnings)
+        hotwords = options.hotwords
+        if warnings is not None and (unspelled := [each for each in hotwords if not can_spell(each, spelling)]):
+            warnings.append(
+                f"The model cannot spell {some_of([ascii(x[:50]) for x in unspelled])}, so did not use that."
+            )
+            hotwords = tuple(sorted(set(hotwords).difference(unspelled)))
+        if options.lm != self._lexicon[0]:
+            self._lexicon = options.lm, Lexicon(Path(options.lm), spelling, self.language) if options.lm else None
+        if (scoring := (self._lexicon[1], hotwords, options.lm_weight or 0, options.word_bonus or 0)) != self._scoring:
+            self._scoring, self.scorer = scoring, Scorer(spelling, *scoring) if options.lm or hotwords else None
+
+    def stream(self, clip: Clip, samples: int) -> WindowStream:
+        return (_EmissionStream if self.instead else _TextStream)(clip, samples, self)
+
+    def transcription(self) -> Transcription:
+        return Transcription(self.decode, Beam(self.scorer, self.options.beam_size or 1) if self.scorer else None)
+
+    def transcribe(self, emissions: Emissions) -> Transcript:
+        (transcription := self.transcription()).add(0, emissions.frames)
+        return replace(transcription.result(emissions.duration), warnings=emissions.warnings)
+
+    def spaced_like(self, reference: str, text: str) -> str:
+        return self.decode.spelling.encoder.spaced_like(reference, text)
+
+    def unpadded_inputs(self, excerpts: Sequence[tuple[Clip, Waveform]]) -> list[dict[str, Tensor]]:
+        cut = (waveform[: self._unpadded_length(len(waveform), self.sampling_rate // 10)] for _, waveform in excerpts)
+        name = self.frontend.input_name
+        return [{name: self.frontend.collate([self.frontend.features(each)], len(each))[name]} for each in cut]
+
+    def _check_languages(self, asked: Sequence[str], warnings: list[str] | None) -> None:
+        if asked and (own := self.language) and not any(each == own or _is_same(each, own) for each in asked):
+            raise UsageError(f"This model has the adapter for {own}. Name that language, or none.")
+        if asked and not self.language:
+            if warnings is None:
+                raise UsageError("This CTC model has no adapters, and writes its own language. Name none.")
+            warnings.append("A CTC model takes no language, so it was not used. The text is in the model's own.")
+
+
+class _TextStream(WindowStream):
+    def __init__(self, clip: Clip, samples: int, pipeline: CTCPipeline) -> None:
+        super().__init__(clip, samples, pipeline)
+        self._transcription, self.wants_choices = pipeline.transcription(), pipeline.scorer is not None
+
+    def add(self, chunk: Chunk) -> None:
+        self._transcription.add(self.first_frame(chunk), chunk.output)
+
+    def delta(self) -> str:
+        return self._transcription.delta()
+
+    def finish(self, seconds: float) -> Transcript:
+        return self._transcription.result(seconds)
+
+
+class _EmissionStream(WindowStream):
+    wants_choices = True
+
+    def __init__(self, clip: Clip, samples: int, pipeline: Any) -> None:
+        super().__init__(clip, samples, pipeline)
+        self._stitcher, self._instead = Stitcher(pipeline.decode.spelling.blank), pipeline.instead
+
+    def add(self, chunk: Chunk) -> None:
+        self._stitcher.add(self.first_frame(chunk), chunk.output)
+
+    def finish(self, seconds: float) -> Any:
+        return self._instead(self.clip, Emissions(self._stitcher.whole(), seconds))
+
+
+def read_frames(outputs: Any, frames: list[int], streams: list[Any]) -> list[Frames]:
+    ids, probabilities = outputs.logits.argmax(-1).cpu(), outputs.logits.float().softmax(-1).amax(-1).cpu()
+    columns = [ids.int(), probabilities]
+    if any(stream.wants_choices for stream in streams):  # On the host, where no shape of it is compiled.
+        scores, choices = outputs.logits.cpu().float().log_softmax(-1).topk(min(_CHOICES, outputs.logits.shape[-1]))
+        columns += choices.int(), scores
+    # Copies: a small tensor that is kept would pin the allocator's large blocks around it.
+    return [Frames(*(each[row, :count].numpy().copy() for each in columns)) for row, count in enumerate(frames)]
+
+
+def _is_same(language: str, adapter: str) -> bool:
+    """Clients say "de" or "german", where MMS says "deu"; and "zh" for its "cmn-script_simplified"."""
+    langcodes = import_extra("langcodes", "serve", "Comparing languages")
+    try:
+        tags = (code_of_name(language), adapter.partition("-")[0])
+        first, second = (langcodes.standardize_tag(tag, macro=True).partition("-")[0] for tag in tags)
+        return langcodes.tag_distance(first, second) <= 1
+    except ValueError:
+        return False

@@ -1,0 +1,59 @@
+"""Voice activity detection: which 32 ms steps of a recording are speech."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ...data.audio.waveforms import Waveform
+from .silero import CONTEXT, STEP, State, silero
+from .windows import Windows
+
+_STEPS_AT_A_TIME = 1024
+# Speech starts with so many likely steps in a row, and lasts until one is unlikely.
+_LIKELY, _LIKELY_STEPS, _UNLIKELY = 0.5, 3, 0.25
+# Silero misses quiet speech. So it gets each step with the loudest of the last two seconds raised to this level.
+_LEVEL, _LEVEL_STEPS, _MOST_GAIN = 0.03, 64, 1000
+
+
+class Step(NamedTuple):
+    """32 ms."""
+
+    start: int
+    """In samples of the clip."""
+    samples: Waveform
+    is_speech: bool
+
+
+class VoiceDetector:
+    def __init__(self) -> None:
+        self._blocks = Windows(_STEPS_AT_A_TIME * STEP, _STEPS_AT_A_TIME * STEP)
+        self._before, self._levels = np.zeros(CONTEXT, np.float32), np.zeros(_LEVEL_STEPS, np.float32)
+        self._state: State | None = None
+        self._unsure, self._is_speech = list[Step](), False
+
+    def feed(self, samples: Waveform | None) -> Iterator[Step]:
+        """The steps that are settled. None ends the audio."""
+        unsure = self._unsure
+        for start, block, _ in self._blocks.feed(samples):
+            for index, probability in enumerate(self.probabilities(block) if len(block) else ()):
+                # A copy, or a few steps of speech would keep all the silence around them in memory.
+                unsure.append(Step(start + index * STEP, block[index * STEP :][:STEP].copy(), False))
+                begins = probability >= _LIKELY and len(unsure) >= _LIKELY_STEPS
+                self._is_speech = probability >= _UNLIKELY if self._is_speech else begins
+                if self._is_speech or probability < _LIKELY:
+                    yield from (Step(step.start, step.samples, self._is_speech) for step in unsure)
+                    unsure.clear()
+        if samples is None:
+            yield from unsure
+
+    def probabilities(self, block: Waveform) -> list[float]:
+        """That of speech, for each step of the next `block`."""
+        padded = np.pad(np.concatenate([self._before, block]), (0, -len(block) % STEP))
+        rows = sliding_window_view(padded, CONTEXT + STEP)[::STEP]
+        self._before, self._levels = block[-CONTEXT:], np.concatenate([self._levels[1 - _LEVEL_STEPS :], rows.std(1)])
+        gains = _LEVEL / sliding_window_view(self._levels, _LEVEL_STEPS).max(1).clip(_LEVEL / _MOST_GAIN, _LEVEL)
+        probabilities, self._state = silero()(torch.from_numpy(rows * gains[:, None]).float(), self._state)
+        return probabilities.tolist()

@@ -1,0 +1,1 @@
+"""Resumable jobs over many clips: one driver, with its journal, outputs, formats and scoring."""

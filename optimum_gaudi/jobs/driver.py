@@ -1,0 +1,138 @@
+"""The one driver behind `transcribe`, `evaluate`, `align`, `classify` and `embed`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
+
+from tqdm.auto import tqdm
+
+from ..data.audio.decoders import AudioError
+from ..data.corpora.screening import Finding, refuse_if_mostly_unreadable, unreadable, without
+from ..data.utterance import Utterance
+from ..errors import UsageError, first_line, some_of
+from ..inference.loading import Model
+from ..inference.pipelines.base import Pipeline
+from ..log import logger
+from .crew import Crew, SharedRun
+from .outputs import Output
+from .settings import Settings
+
+_NAMES = {"text": "transcript", "label": "label"}
+
+
+@dataclass(frozen=True)
+class Job:
+    model_name: str
+    load: Callable[[Mapping[str, Any]], Pipeline[Any]]
+    """It is given the options that a resumed job keeps from its journal. Other processes get it pickled."""
+    needs: Literal["text", "label"] | None = None
+    """What each clip must have."""
+    settings: Settings | None = None
+    """None for a model that is loaded already, whose work no journal can vouch for."""
+
+    @classmethod
+    def of(cls, model: Model, kind: str, load: Callable[[Model], Any], needs: Any, **own: Any) -> "Job":
+        """`own` is what changes a result beside the model and its options, starting with the name of the `job`."""
+        options = model.located_options(kind).resolved(kind)
+        settings = Settings.of(model, options, kind, needs == "text", own)
+        model = replace(model, options=replace(options, lm=model.options.lm))
+        return cls(model.checkpoint.name, partial(_load, model, load), needs, settings)
+
+
+def _load(model: Model, load: Callable[[Model], Any], kept: Mapping[str, Any]) -> Any:
+    return load(replace(model, options=replace(model.options, **kept)))
+
+
+@dataclass
+class Outcome:
+    """Of one run of a job."""
+
+    failures: list[Finding] = field(default_factory=list)
+    written: int = 0
+    audio_seconds: float = 0.0
+    warnings: list[str] = field(default_factory=list)
+    """Also those of the results that an earlier run wrote."""
+    speed: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(["rtfx", "padding", "shapes", "busy_slots"]))
+
+    def fail(self, finding: Finding) -> None:
+        logger.error("%s", finding.detail)
+        self.failures.append(finding)
+
+
+def drive(job: Job, output: Output, crew: Crew | None = None, failed: Sequence[Finding] = ()) -> Outcome:
+    """Writes what `output` lacks, in input order. A bad clip is reported, and the rest go on.
+
+    The clips that have `failed` for an earlier job are passed over.
+    """
+    outcome, clips = Outcome(warnings=output.earlier_warnings()), without(output.todo, failed)
+    if (finished := len(output.clips) - len(output.todo) - len(output.spared)) > 0:
+        logger.info("Skipping %d of %d clips, which %s already holds.", finished, len(output.clips), output.place)
+    if outcome.warnings:
+        logger.warning("Those have %d warnings, such as: %s", len(outcome.warnings), outcome.warnings[0])
+    clips = _screened(clips, job.needs, outcome, is_all=len(clips) == len(output.clips))
+    run = (crew or Crew()).share(job.model_name, partial(job.load, output.kept_options), clips) if clips else None
+    try:
+        output.start(run and run.pipeline)
+        try:
+            if run is not None:
+                _write_all(clips, run, output, outcome)
+        except (KeyboardInterrupt, UsageError):
+            output.end(is_finished=False)
+            raise
+        output.end(is_finished=True)
+    except OSError as error:
+        if output.place is None:
+            raise
+        raise UsageError(
+            f"Cannot write {output.place} ({first_line(error)}). Run the command again to go on."
+        ) from error
+    if output.spared:
+        logger.error(
+            "Not replaced, though the audio or the model has changed: %s. That may have been edited. "
+            "Move it away or delete it, or add --overwrite to write everything anew.",
+            some_of(output.spared),
+        )
+    if outcome.failures:
+        logger.error("%d of %d clips got no result.", len(outcome.failures), len(output.clips))
+    return outcome
+
+
+def _screened(clips: list[Utterance], needs: str | None, outcome: Outcome, is_all: bool) -> list[Utterance]:
+    """Reads every header, so that a mistake shows before the model is loaded."""
+    found = unreadable(clips)
+    if is_all:
+        refuse_if_mostly_unreadable(clips, found, share=1)
+    for clip in without(clips, found):
+        if needs and getattr(clip, needs) is None:
+            found.append(Finding(clip, f"without a {needs}", f"{clip.audio} has no {_NAMES[needs]}. Add one."))
+    for finding in found:
+        outcome.fail(finding)
+    return without(clips, found)
+
+
+def _write_all(clips: Sequence[Utterance], run: SharedRun, output: Output, outcome: Outcome) -> None:
+    skipped, silent = 0.0, []
+    with tqdm(total=len(clips), unit="clip", leave=False, disable=None) as bar:
+        for clip, result in zip(clips, run, strict=True):
+            bar.update()
+            if isinstance(result, AudioError):
+                outcome.fail(Finding(clip, "unreadable", str(result)))
+                continue
+            output.write(clip, result)
+            outcome.written, outcome.audio_seconds = outcome.written + 1, outcome.audio_seconds + result.duration
+            outcome.warnings += result.warnings
+            if getattr(result, "skipped", 0):
+                skipped += result.skipped
+                silent += [] if result.text else [clip.id]
+    if skipped:
+        logger.info("%.1f s of %.1f s held no speech, and were skipped.", skipped, outcome.audio_seconds)
+    if silent:
+        logger.warning("No speech was found in %s. If there is some, add --no_vad --temperature 0.", some_of(silent))
+    usage, counts = run.usage, run.usage.counts
+    outcome.speed = {
+        "rtfx": outcome.audio_seconds / run.seconds,
+        "padding": 1 - usage.real_samples / usage.samples if usage.samples else 0.0,
+        "shapes": len(usage.shapes),
+        "busy_slots": counts.busy_slot_steps / counts.slot_steps if counts.reads and counts.slot_steps else None,
+    }

@@ -1,0 +1,66 @@
+"""What a job's results depend on, and whether an earlier run's were made alike."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints import Checkpoint
+from ..checkpoints.identity import file_digest
+from ..inference.loading import Model
+from ..inference.options import DecodingOptions
+from ..inference.precision import FLOATING_POINT
+
+
+@dataclass(frozen=True)
+class Settings:
+    checkpoint: Checkpoint
+    values: Mapping[str, Any]
+    """Those that are really used, as JSON has them."""
+    defaults: Sequence[str]
+    """The names of those that the user did not choose."""
+    reads_text: bool
+
+    @classmethod
+    def of(cls, model: Model, used: DecodingOptions, kind: str, reads_text: bool, own: Any) -> "Settings":
+        name, names = model.checkpoint.name, [name for name, each in used.declared().items() if kind in each.kinds]
+        values = {"model": str(Path(name).resolve()) if Path(name).exists() else name, **own}
+        values |= {"precision": model.precision(kind).identity(), **{name: getattr(used, name) for name in names}}
+        if used.lm is not None:
+            values["lm"] = f"digest {file_digest(str(used.lm))}" if os.access(used.lm, os.R_OK) else None
+        defaults = list(filter(model.options.is_default, names))
+        return cls(model.checkpoint, json.loads(json.dumps(values, default=float)), defaults, reads_text)
+
+    def including(self, **more: Any) -> "Settings":
+        return replace(self, values={**self.values, **more})
+
+    def changed_defaults(self, before: Mapping[str, Any], defaults_before: Sequence[str]) -> dict[str, Any]:
+        """The options that neither run chose, where the earlier one used another value. A job goes on with those."""
+        unchosen = (name for name in self.defaults if name in defaults_before and name in before)
+        return {name: before[name] for name in unchosen if before[name] != self.values[name]}
+
+    def difference(self, before: Mapping[str, Any]) -> str | None:
+        """An option that `before` lacks was added later, or was left to its default in a journal of format 1 or 2."""
+        for name, value in self.values.items():
+            if name != "model" and before.get(name) != value and (name in before or name not in self.defaults):
+                return f"another {name} ({before.get(name, 'the default')})"
+        return None
+
+
+def upgraded(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The values and the defaults, from the flags as formats 1 and 2 kept them, with null for each default."""
+    values: dict[str, Any] = {"precision": FLOATING_POINT, "row_languages": False} | {
+        k: v for k, v in settings.items() if v is not None
+    }
+    values["job"] = "classify" if "top_k" in values else "embed" if "pool" in values else "transcribe"
+    if values.get("task") == "align":
+        values["job"] = values.pop("task")
+    if values.pop("no_vad", False):
+        values["vad"] = False
+    if "hotwords" in values:
+        values["hotwords"] = list(DecodingOptions(hotwords=values["hotwords"]).hotwords)
+    if values.pop("vad_and_fallback", False):
+        return values, ["row_languages"]
+    return values | {"vad": False, "temperature": [0]}, ["row_languages", "vad", "temperature"]

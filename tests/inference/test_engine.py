@@ -1,0 +1,92 @@
+"""The engine under real pipelines. The oracle is each clip alone."""
+
+import time
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from optimum_gaudi.data.audio.waveforms import ArrayClip
+from optimum_gaudi.inference.engine.core import Engine
+from optimum_gaudi.inference.engine.request import Request
+from optimum_gaudi.inference.engine.rows import RowBatcher
+
+from ..helpers import tones
+from ..whisper import write_whisper
+from .test_transcriber import load
+
+AUDIO = np.concatenate([tones("ab cd dab ")] * 4).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def whisper(tmp_path_factory):
+    return write_whisper(tmp_path_factory.mktemp("whisper"), untimed=False, max_target_positions=16, init_std=0.3)
+
+
+@pytest.fixture(params=["ctc", "whisper", "whisper without voice detection"])
+def transcriber(request, checkpoint, whisper):
+    if request.param == "ctc":
+        return load(checkpoint, window_seconds=1)
+    return load(whisper, temperature=0, vad=request.param == "whisper")
+
+
+def online(transcriber, threads=0):
+    (pipeline := transcriber._pipeline).warm_up(None, is_online=True)
+    return closing(Engine(pipeline.batcher, pipeline.runner.exclusive(), threads, is_offline=False))
+
+
+def fed(transcriber):
+    return Request(transcriber._pipeline.stream(ArrayClip.from_array("live", [0.0], 16_000), 10**9), None, 1)
+
+
+def finish(engine, request):
+    while request.outcome is None:
+        if not engine.step() and request.outcome is None:
+            engine.wait()
+    return request.outcome
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_audio_that_is_fed_in_any_pieces_gives_the_files_result(transcriber, threads):
+    expected, deltas = transcriber.transcribe(AUDIO), []
+    with online(transcriber, threads) as engine:
+        (request := fed(transcriber)).on_delta = deltas.append
+        engine.add(request)
+        for piece in np.split(AUDIO, [1, 700, 700, 20_000, 50_001]):
+            engine.feed(request, piece)
+            engine.step()
+        engine.feed(request, None)
+        assert finish(engine, request).text == expected.text and request.outcome.duration == expected.duration
+    assert len(deltas) > 1 and expected.text.startswith("".join(deltas))
+
+
+def test_a_short_request_overtakes_a_long_one_whose_abort_frees_the_device(transcriber):
+    expected, pipeline = transcriber(AUDIO[:9000]), transcriber._pipeline
+    with online(transcriber) as engine:
+        long, short = (
+            pipeline.request(ArrayClip.from_array("a", x, 16_000)) for x in (np.tile(AUDIO, 60), AUDIO[:9000])
+        )
+        engine.add(long)
+        engine.step()
+        engine.add(short)
+        assert finish(engine, short).text == expected and long.outcome is None and not long.is_read
+        engine.abort(long)
+        assert not engine.step() and not engine.batcher.is_busy and not engine.scheduler.requests
+
+
+def test_offline_batches_do_not_depend_on_how_fast_clips_are_read(checkpoint, monkeypatch):
+    transcriber, draw = load(checkpoint, batch_size=3), np.random.default_rng(0)
+    clips = [draw.normal(size=length) for length in draw.integers(500, 9000, 90)]
+    batches, collate, blocks = [], RowBatcher._collate, ArrayClip.blocks
+
+    def slowly(clip, rate):
+        time.sleep(draw.choice([0, 0, 0.004]))
+        yield from blocks(clip, rate)
+
+    monkeypatch.setattr(RowBatcher, "_collate", lambda *a: batches.append([x.samples for x in a[1]]) or collate(*a))
+    monkeypatch.setattr("optimum_gaudi.inference.pipelines.base.decoding_threads", lambda: 3)
+    transcriber(clips)
+    monkeypatch.setattr(ArrayClip, "blocks", slowly)
+    list(transcriber.transcribe_many(iter(clips)))
+    assert batches[:30] == batches[30:] and {len(each) for each in batches} == {3}
+    assert sum(map(sum, batches)) > 0.93 * sum(3 * max(each) for each in batches)
