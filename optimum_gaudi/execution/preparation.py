@@ -29,39 +29,39 @@ class Preparation:
         if self._swaps.precision:
             _refuse_wrapped_layers(model, self._swaps.precision)
         earlier, self.layers = self.layers, {}
+        return self._prepared("", model, dtype, earlier)
 
-        def swapped(name: str, layer: nn.Module, gelu: bool) -> nn.Module | None:
-            state, found = earlier.pop(layer, (None, None))
-            if found is None or state != (gelu, dtype, _state_of(layer)):
-                found = None  # Its memory goes first.
-                if (found := self._swaps.swap_layer(name, layer, gelu, dtype)) is None:
-                    return None
-                state = gelu, dtype, _state_of(layer)
-            self.layers[layer] = state, found
-            return found
-
-        def prepared(path: str, module: Any) -> Any:
+    def _prepared(self, path: str, module: Any, dtype: torch.dtype, earlier: dict[nn.Module, Any]) -> Any:
+        """A method, since a local function that calls itself would keep the layers until the collector runs."""
+        changes = {}
+        for name, child in module.named_children():
             # A hook must get the module that it was put on.
-            children = {name: child for name, child in module.named_children() if not is_hooked(child)}
-            changes = {
-                name: new
-                for name, child in children.items()
-                if (new := prepared(_join(path, name), child)) is not child
-            }
-            for name, activation in module.heavy_layers if isinstance(module, Ported) else ():
-                gelu = activation is not None and is_gelu(getattr(module, activation))
-                if is_plain(layer := getattr(module, name)) and (found := swapped(_join(path, name), layer, gelu)):
-                    changes |= {name: found, activation: nn.Identity()} if gelu else {name: found}
-            attention = self._swaps.swap_attention(attention_name(path)) if isinstance(module, MultiHead) else None
-            if not (changes or attention):
-                return module
-            copy = shallow_copy(module)
-            copy._modules = module._modules | changes
-            if attention:
-                copy.attention_kernel = attention
-            return copy
+            if not is_hooked(child) and (new := self._prepared(_join(path, name), child, dtype, earlier)) is not child:
+                changes[name] = new
+        for name, activation in module.heavy_layers if isinstance(module, Ported) else ():
+            gelu, layer = activation is not None and is_gelu(getattr(module, activation)), getattr(module, name)
+            if is_plain(layer) and (found := self._swapped(_join(path, name), layer, gelu, dtype, earlier)):
+                changes |= {name: found, activation: nn.Identity()} if gelu else {name: found}
+        attention = self._swaps.swap_attention(attention_name(path)) if isinstance(module, MultiHead) else None
+        if not (changes or attention):
+            return module
+        copy = shallow_copy(module)
+        copy._modules = module._modules | changes
+        if attention:
+            copy.attention_kernel = attention
+        return copy
 
-        return prepared("", model)
+    def _swapped(
+        self, name: str, layer: nn.Module, gelu: bool, dtype: torch.dtype, earlier: dict[nn.Module, Any]
+    ) -> nn.Module | None:
+        state, found = earlier.pop(layer, (None, None))
+        if found is None or state != (gelu, dtype, _state_of(layer)):
+            found = None  # Its memory goes first.
+            if (found := self._swaps.swap_layer(name, layer, gelu, dtype)) is None:
+                return None
+            state = gelu, dtype, _state_of(layer)
+        self.layers[layer] = state, found
+        return found
 
 
 def _refuse_wrapped_layers(model: Any, precision: str) -> None:

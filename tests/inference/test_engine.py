@@ -5,13 +5,14 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import torch
 
 from optimum_gaudi.data.audio.waveforms import ArrayClip
 from optimum_gaudi.inference.engine.core import Engine
 from optimum_gaudi.inference.engine.request import Request
 from optimum_gaudi.inference.engine.rows import RowBatcher
 
-from ..helpers import tones
+from ..helpers import TOKENS, tones
 from ..whisper import write_whisper
 from .test_transcriber import load
 
@@ -26,7 +27,10 @@ def whisper(tmp_path_factory):
 @pytest.fixture(params=["ctc", "whisper", "whisper without voice detection"])
 def transcriber(request, checkpoint, whisper):
     if request.param == "ctc":
-        return load(checkpoint, window_seconds=1)
+        spaces = 99 * torch.eye(len(TOKENS))[TOKENS.index("|")]
+        transcriber = load(checkpoint, window_seconds=1)
+        transcriber.model.lm_head.register_forward_hook(lambda *a: a[2] + (a[1][0][..., :1] > 0.5) * spaces)
+        return transcriber
     return load(whisper, temperature=0, vad=request.param == "whisper")
 
 

@@ -20,7 +20,7 @@ def signatures():
         for name in set(module.__all__) - {"__version__"}:
             found[name] = value = getattr(module, name)
             for member, method in getmembers(value, isroutine) if isclass(value) else ():
-                if not member.startswith("_") and str(method.__module__).startswith("optimum_gaudi"):
+                if not member.startswith("_") and str(getattr(method, "__module__", None)).startswith("optimum_gaudi"):
                     found[f"{name}.{member}"] = method
     return {name: parameters_of(each) for name, each in found.items()}
 

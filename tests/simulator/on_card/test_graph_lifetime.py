@@ -99,7 +99,7 @@ def test_dropped_graphs_are_freed_at_once_without_the_collector(checkpoint, whis
     gc.collect()
     gc.disable()
     try:
-        for build, graphs in ((lambda: transcriber(checkpoint), 1), (lambda: transcriber(whisper), 5), (trained, 2)):
+        for build, graphs in ((lambda: transcriber(checkpoint), 1), (lambda: transcriber(whisper), 6), (trained, 2)):
             owner, memory = build(), torch.hpu.memory_allocated()
             with watch() as seen:
                 del owner

@@ -172,9 +172,10 @@ class _WhisperStream(ClipStream):
         self._decoded.segments += chunk.output.segments
         self._decoded.words += chunk.output.words if self._pipeline.options.word_timestamps else ()
         self._decoded.samples += chunk.output.samples
+        name = getattr(self.clip, "audio", self.clip.id)
         for time in chunk.output.overflows:
             self.warnings.append(
-                f"At {time:.1f} s of {self.clip.id}, Whisper wrote until it had no room left. Check that text."
+                f"At {time:.1f} s of {name}, Whisper wrote until it had no room left. Check that text."
             )
 
     def delta(self) -> str:
