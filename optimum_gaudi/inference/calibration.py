@@ -37,7 +37,7 @@ class Calibration:
         seconds = sum(len(waveform) for _, waveform in excerpts) / pipeline.sampling_rate
         logger.info("Measuring for FP8 on %d excerpts, %.0f s in all.", len(excerpts), seconds)
         pipeline.runner.model.eval()
-        with explained_if_out_of_memory("Measure on shorter clips, or with --device cpu."):
+        with pipeline.runner.exclusive(), explained_if_out_of_memory("Measure on shorter clips, or with --device cpu."):
             measurements = self._measure(pipeline.unpadded_inputs(excerpts), seconds)
         try:
             self._file.parent.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,7 @@ from ..checkpoints import Checkpoint
 from ..errors import UsageError, some_of
 from ..execution.fp8.quant_config import refuse_quant_config
 from ..execution.plan import ExecutionPlan
+from ..execution.precision_choice import Precision
 from ..execution.precisions import EIGHT_BITS
 from ..execution.runner import Runner
 from ..models.layer_features import LayerFeatures
@@ -24,7 +25,6 @@ from .pipelines.ctc.pipeline import CTCPipeline
 from .pipelines.ctc.search.lexicon import with_language_model
 from .pipelines.vectors import Labels, VectorPipeline
 from .pipelines.whisper.pipeline import WhisperPipeline
-from .precision import Precision
 
 _RECOGNIZERS: dict[str, Any] = {"ctc": CTCPipeline, "seq2seq": WhisperPipeline}
 

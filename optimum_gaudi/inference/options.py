@@ -20,8 +20,7 @@ CTC, WHISPER, ALIGN, VECTORS = "a CTC model", "Whisper", "align", "a model that 
 """The kinds of pipeline, as messages name them."""
 TEXT, ENCODERS = (CTC, WHISPER), (CTC, ALIGN, VECTORS)
 EVERY_KIND = (*TEXT, ALIGN, VECTORS)
-MOST_WHISPER_BEAMS = 32
-_MOST_BEAMS, _HOTTEST, _MOST_TEMPERATURES = 1000, 2, 20
+_FALLBACK, _MOST_TEMPERATURES = (0, 0.2, 0.4, 0.6, 0.8, 1), 20
 _Options = TypeVar("_Options", bound="Options")
 
 
@@ -29,11 +28,12 @@ class Option(NamedTuple):
     help: str | None
     """None for one that has neither a flag nor a keyword, and that only a resumed job sets."""
     kinds: Sequence[str] = TEXT
-    server_fields: Sequence[str] = ()
-    """The names under which a request may send it."""
-    resolve: Callable[[Any, str], Any] | None = None
+    served: Sequence[str] = ()
+    """The fields under which a request to the server may send it."""
+    usual: Callable[[Any, str], Any] | None = None
     """Gives the value that None stands for, from the other options and the kind of pipeline."""
     limits: tuple[float, float] | None = None
+    """For a number. Whole limits make it a whole number."""
     argument: Mapping[str, Any] = {}
     """For argparse."""
 
@@ -41,7 +41,8 @@ class Option(NamedTuple):
 def option(default: Any, help: str | None, kinds: Sequence[str] = TEXT, **keywords: Any) -> Any:
     """A dataclass field. The `keywords` are those of `Option`, and any of argparse's."""
     own = {name: keywords.pop(name) for name in Option._fields if name in keywords}
-    return field(default=default, metadata={"option": Option(help, kinds, **own, argument=keywords)})
+    number = {"type": type(own["limits"][0]), "metavar": "N"} if "limits" in own else {}
+    return field(default=default, metadata={"option": Option(help, kinds, **own, argument=number | keywords)})
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,11 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, declared in self.declared().items():
-            if declared.limits and (value := getattr(self, name)) is not None:
-                (least, most), is_whole = declared.limits, declared.argument["type"] is int
-                if not (isinstance(value, Integral if is_whole else Real) and least <= float(value) <= most):
-                    raise UsageError(
-                        f"--{name} is {value!r}. Give a {'whole ' * is_whole}number from {least} to {most}."
-                    )
+            least, most = declared.limits or (0, 0)
+            kind, noun = (Integral, "a whole number") if isinstance(least, int) else (Real, "a number")
+            for value in _flat(getattr(self, name)) if declared.limits else ():
+                if not (isinstance(value, kind) and least <= float(value) <= most):
+                    raise UsageError(f"--{name} is {value!r}. Give {noun} from {least:g} to {most:g}.")
 
     def updated(self: _Options, keywords: dict[str, Any]) -> _Options:
         """With those of `keywords` that name an option or its flag. They are removed from `keywords`."""
@@ -89,8 +89,8 @@ class Options:
                     raise UsageError(f"--{self.flag_of(name)} does not apply to {kind}. Drop it.")
                 warnings.append(f"{kind[0].upper()}{kind[1:]} takes no {name}, so it was not used.")
                 values[name] = getattr(type(self), name)
-            elif kind in declared.kinds and declared.resolve and self.is_default(name):
-                values[name] = declared.resolve(self, kind)
+            elif kind in declared.kinds and declared.usual and self.is_default(name):
+                values[name] = declared.usual(self, kind)
         return replace(self, **values)
 
 
@@ -112,19 +112,18 @@ def _numbers(text: str) -> list[float]:
         raise ArgumentTypeError(f"{text!r} is not a number. Name the inputs before this flag") from None
 
 
+def _with_lm(value: float) -> Callable[[Any, str], float | None]:
+    return lambda options, kind: value if options.lm else None
+
+
 @dataclass(frozen=True)
 class DecodingOptions(Options):
     """The choices that change a result."""
 
     language: str | None = option(
-        None,
-        "the adapter of an MMS checkpoint, or for Whisper the language; default: each row's, else detected",
-        (*TEXT, ALIGN),
-        server_fields=["language"],
+        None, "Whisper's, else each row's or detected; or an MMS model's adapter", (*TEXT, ALIGN), served=["language"]
     )
-    languages: Sequence[str] = option(
-        (), "Whisper: detect the language among these only", server_fields=["languages"], nargs="+", metavar="L"
-    )
+    languages: Sequence[str] = option((), "Whisper: detect among these only", served=["languages"], nargs="+")
     row_languages: bool = option(True, None, (*TEXT, ALIGN))
     """Whether a corpus's language column counts."""
     task: str | None = option(None, "Whisper: translate writes English", choices=["transcribe", "translate"])
@@ -135,58 +134,35 @@ class DecodingOptions(Options):
         None,
         "Whisper: those to try in turn for a window that fails; default: 0 0.2 0.4 0.6 0.8 1",
         [WHISPER],
-        server_fields=["temperature"],
-        resolve=lambda options, kind: (0, 0.2, 0.4, 0.6, 0.8, 1),
+        served=["temperature"],
+        usual=lambda options, kind: _FALLBACK,
+        limits=(0.0, 2.0),
         type=_numbers,
         nargs="+",
-        metavar="T",
     )
-    prompt: str | None = option(
-        None, "Whisper: text whose style and spellings to follow", [WHISPER], server_fields=["prompt"], metavar="TEXT"
-    )
-    hotwords: Sequence[str] = option(
-        (), "names and terms to expect", server_fields=["keywords", "hotwords"], nargs="+", action="extend"
-    )
+    prompt: str | None = option(None, "Whisper: text whose style and spellings to follow", [WHISPER], served=["prompt"])
+    hotwords: Sequence[str] = option((), "names to expect", served=["keywords", "hotwords"], nargs="+", action="extend")
     beam_size: int | None = option(
         None,
         "default: 1 for Whisper, and 32 with --lm or --hotwords",
-        resolve=lambda options, kind: 32 if kind == CTC and (options.lm or options.hotwords) else 1,
-        type=int,
-        metavar="N",
+        usual=lambda options, kind: 32 if kind == CTC and (options.lm or options.hotwords) else 1,
+        limits=(1, 1000),
     )
-    lm: str | os.PathLike[str] | None = option(
-        None, "CTC: an n-gram model, as ARPA or a KenLM binary; auto is the checkpoint's own", [CTC], metavar="FILE"
-    )
+    lm: str | os.PathLike[str] | None = option(None, "CTC: an ARPA or KenLM file, or auto for the model's own", [CTC])
     lm_weight: float | None = option(
-        None,
-        "of its log probabilities; default: 0.4",
-        [CTC],
-        resolve=lambda options, kind: 0.4 if options.lm else None,
-        limits=(0, 100),
-        type=float,
-        metavar="X",
+        None, "of its log probabilities; default: 0.4", [CTC], usual=_with_lm(0.4), limits=(0.0, 100.0)
     )
     word_bonus: float | None = option(
-        None,
-        "added for each word, with --lm; default: 0.5",
-        [CTC],
-        resolve=lambda options, kind: 0.5 if options.lm else None,
-        limits=(-100, 100),
-        type=float,
-        metavar="X",
+        None, "added for each word, with --lm; default: 0.5", [CTC], usual=_with_lm(0.5), limits=(-100.0, 100.0)
     )
     window_seconds: float | None = option(
         None,
         "take longer clips in windows of this length; default: those over 40 s, in 8 s for text and else in 20 s",
         ENCODERS,
-        resolve=lambda options, kind: 20.0 if kind == VECTORS else 8.0,
-        limits=(1, 600),
-        type=float,
-        metavar="S",
+        usual=lambda options, kind: 20.0 if kind == VECTORS else 8.0,
+        limits=(1.0, 600.0),
     )
-    whole_seconds: float | None = option(
-        None, None, ENCODERS, resolve=lambda options, _: options.window_seconds or 40.0
-    )
+    whole_seconds: float | None = option(None, None, ENCODERS, usual=lambda options, _: options.window_seconds or 40.0)
     """The longest clip that goes through the model in one pass."""
 
     def __post_init__(self) -> None:
@@ -202,14 +178,9 @@ class DecodingOptions(Options):
             prompt=self.prompt if (self.prompt or "").strip() else None,
         )
         if self.temperature is not None:
-            given = _flat(self.temperature)
-            are_sound = all(isinstance(each, Real) and 0 <= float(each) <= _HOTTEST for each in given)
-            if not (are_sound and 0 < len(given) <= _MOST_TEMPERATURES):
-                raise UsageError(
-                    f"The temperature is {given}. Give 1 to {_MOST_TEMPERATURES} numbers from 0 to {_HOTTEST}."
-                )
-            vars(self).update(temperature=tuple(map(float, given)))
-        self.check_beams(_MOST_BEAMS)
+            if not 0 < len(self.temperatures) <= _MOST_TEMPERATURES:
+                raise UsageError(f"There are {len(self.temperatures)} temperatures. Give 1 to {_MOST_TEMPERATURES}.")
+            vars(self).update(temperature=tuple(map(float, self.temperatures)))
         if self.language and self.languages:
             raise UsageError("--language names the language, and --languages has it detected. Drop one of them.")
         for name in ("lm_weight", "word_bonus") if self.lm is None else ():
@@ -225,31 +196,15 @@ class DecodingOptions(Options):
     def temperatures(self) -> list[float]:
         return _flat(self.temperature)
 
-    def check_beams(self, most: int) -> None:
-        if self.beam_size is not None and not (isinstance(self.beam_size, Integral) and 1 <= self.beam_size <= most):
-            raise UsageError(
-                f"The beam size is {self.beam_size!r}. Choose a whole number from 1 to {MOST_WHISPER_BEAMS} "
-                f"for Whisper, or to {_MOST_BEAMS} for a CTC model."
-            )
-
 
 @dataclass(frozen=True)
 class RunOptions(Options):
     """How a model runs. These are fixed once it is loaded."""
 
     device: Any = option("auto", "default: the best one present", EVERY_KIND, choices=["auto", "hpu", "cuda", "cpu"])
-    dtype: Any = option(
-        "auto",
-        "int8 is for text on a CPU, and float8 for what calibrate wrote; default: bfloat16 where it is native",
-        EVERY_KIND,
-        choices=["auto", *PRECISIONS],
-    )
-    fp8_target: str | None = option(
-        None, "whose FP8 to emulate without a card; default: gaudi2", (*TEXT, ALIGN), choices=FP8_TARGETS
-    )
-    batch_size: int | None = option(
-        None, "clips per batch; default: what suits the device", EVERY_KIND, limits=(1, 65_536), type=int, metavar="N"
-    )
+    dtype: Any = option("auto", "default: bfloat16 where it is native", EVERY_KIND, choices=["auto", *PRECISIONS])
+    fp8_target: str | None = option(None, "whose FP8 to emulate; default: gaudi2", (*TEXT, ALIGN), choices=FP8_TARGETS)
+    batch_size: int | None = option(None, "clips per batch; default: the device's best", EVERY_KIND, limits=(1, 65_536))
     graphs: bool = option(True, "on a card, use neither HPU graphs nor torch.compile", EVERY_KIND)
     cuda_graphs: bool = option(False, "on a GPU, pad to a few shapes and replay CUDA graphs", EVERY_KIND)
 

@@ -62,10 +62,8 @@ class Transcriber:
         checkpoint = Checkpoint(os.fspath(name), cache_dir, token, revision)
         model = Model(checkpoint, RunOptions().updated(options), DecodingOptions().updated(options))
         refuse_unknown(options, "from_pretrained")
-        *parts, run, decoding = model.recognizer_parts()
-        return cls(
-            *parts, **{name: value for name, value in (run.given() | decoding.given()).items() if name != "device"}
-        )
+        loaded, extractor, tokenizer, run, decoding = model.recognizer_parts()
+        return cls(loaded, extractor, tokenizer, **replace(run, device="auto").given(), **decoding.given())
 
     @overload
     def __call__(self, audio: Audio | Sequence[float], **options: Any) -> str: ...

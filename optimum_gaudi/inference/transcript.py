@@ -9,7 +9,6 @@ import regex
 from ..data.text.spelling import UNSPACED
 
 ENDS_A_SENTENCE = regex.compile(r"[.?!\u3002\uff1f\uff01\u0964\u061f][\p{Pe}\p{Pf}\"']*$")
-_SPACE_INSIDE_UNSPACED = regex.compile(rf"(?<={UNSPACED}[\p{{M}}\u3001\u3002\uff01\uff0c\uff1f]*) (?={UNSPACED})")
 _NEEDS_NO_SPACE = regex.compile(rf"\s|{UNSPACED}|[\u3000-\u303f\uff00-\uffef]")
 _FURTHEST_WORD = 42
 
@@ -91,10 +90,6 @@ def join_segments(texts: Iterable[str]) -> str:
     for text in texts:
         pieces += [text] if _NEEDS_NO_SPACE.search(pieces[-1][-1:] + text[:1]) else [" ", text]
     return "".join(pieces).strip()
-
-
-def join_words(words: Iterable[str]) -> str:
-    return _SPACE_INSIDE_UNSPACED.sub("", " ".join(words))
 
 
 def as_written(transcript: Transcript) -> list[Word]:

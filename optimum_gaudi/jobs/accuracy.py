@@ -12,24 +12,17 @@ from ..errors import UsageError, some_of
 from ..inference.options import VECTORS
 from ..inference.pipelines.vectors import Labels
 from ..log import logger
-from .driver import Job, Outcome
-from .error_rates import Row
-from .outputs import Collected
+from .driver import Job
+from .error_rates import Row, Run
 
 
 class Accuracy:
-    def __init__(
-        self, models: Sequence[Any], reading: ReadOptions, normalization: str | None, worst: int, tunes: bool
-    ) -> None:
+    def __init__(self, models: Sequence[Any], reading: ReadOptions, normalization: Any, tunes: bool) -> None:
         if len(models) > 1:
             raise UsageError("Classifiers are scored one at a time. Give one --model.")
-        for name, value in (
-            ("normalization", normalization),
-            ("text_column_name", reading.text_column),
-            ("tune_lm", tunes),
-        ):
-            if value:
-                raise UsageError(f"--{name} does not apply to a classifier. Drop it.")
+        given = {"normalization": normalization, "text_column_name": reading.text_column, "tune_lm": tunes}
+        for name in filter(given.get, given):
+            raise UsageError(f"--{name} does not apply to a classifier. Drop it.")
         self._checkpoint = models[0].checkpoint
         self.jobs = [Job.of(models[0], VECTORS, methodcaller("classifier", 1), "label", job="evaluate")]
 
@@ -41,10 +34,8 @@ class Accuracy:
         ((label, score),) = labels.scores.items()
         return {"duration": labels.duration, "label": label, "score": score, "warnings": list(labels.warnings)}
 
-    def report(
-        self, clips: Sequence[Utterance], outputs: Sequence[Collected], outcomes: Sequence[Outcome], shared: Row
-    ) -> tuple[Row, list[Row]]:
-        (output,), (outcome,) = outputs, outcomes
+    def report(self, clips: Sequence[Utterance], runs: Sequence[Run], shared: Row, worst: int) -> tuple[Row, list[Row]]:
+        ((output, outcome),) = runs
         rows: list[Row] = [
             {"id": output.names[id(clip)], "audio": str(clip.audio), "duration": None}
             | {"reference": self._classes[clip.label or ""], **output.results[id(clip)]}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..inference.scoring import Score
+from ..data.text.scoring import Score
 
 RESAMPLES, CONFIDENCE = 2000, 0.95
 

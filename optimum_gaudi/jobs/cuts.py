@@ -20,7 +20,7 @@ from ..log import logger
 from .destinations import locked
 from .formats import as_line
 from .journal import Journal
-from .outputs import Collected, Output, file_stem
+from .outputs import Collected, Output
 from .settings import Settings
 from .sources import distinct
 
@@ -41,9 +41,10 @@ class _Cuts(Collected):
     """The manifests are written last. Until then a file in the folder tells every reader that it is unfinished."""
 
     _journal: Journal
+    names_files = True
 
     def __init__(self, clips: Sequence[Utterance], journal: Journal, folder: Path) -> None:
-        super().__init__(clips, journal, folder, self._cut, file_stem)
+        super().__init__(clips, journal, folder, self._cut)
         self._folder = folder
         self._is_due = self.todo or (folder / UNFINISHED).exists() or not (folder / _MANIFEST).exists()
         for name in (_MANIFEST, LEFT_OUT) if self._is_due else ():

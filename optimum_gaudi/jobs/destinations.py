@@ -71,7 +71,7 @@ def open_formatted(
         file, has_lines = path if is_file else path / f"{kind.name}.jsonl", format == "jsonl" or len(clips) > 1
         with locked(file.parent, file.name, file):
             own = _journal_of(file, settings.including(input=MANY_CLIPS if has_lines else ONE_CLIP), clips, overwrite)
-            yield Lines(clips, own, file, render) if has_lines else Files(clips, own, file, render, None)
+            yield Lines(clips, own, file, render) if has_lines else Files(clips, own, file, render, "")
 
 
 @contextmanager

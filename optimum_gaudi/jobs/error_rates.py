@@ -7,11 +7,11 @@ from itertools import combinations
 from typing import Any
 
 from ..data.corpora.corpus import ReadOptions
+from ..data.text.scoring import NORMALIZATIONS, Normalization, Score, totals
 from ..data.utterance import Utterance
 from ..errors import UsageError
 from ..inference.loading import Model
 from ..inference.pipelines.ctc.search.tuning import Weights, best_weights
-from ..inference.scoring import NORMALIZATIONS, Normalization, Score, totals
 from ..log import logger
 from .comparison import CONFIDENCE, difference
 from .driver import Job, Outcome
@@ -19,14 +19,13 @@ from .english import english_normalizer
 from .outputs import Collected
 
 Row = dict[str, Any]
+Run = tuple[Collected, Outcome]
 
 
 class ErrorRates:
-    def __init__(
-        self, models: Sequence[Any], reading: ReadOptions, normalization: str | None, worst: int, tunes: bool
-    ) -> None:
+    def __init__(self, models: Sequence[Any], reading: ReadOptions, normalization: Any, tunes: bool) -> None:
         """Each of `models` is a `Model` or a pipeline. With `tunes`, the language model gets the best weights."""
-        self._name, self._worst, self._tunes = normalization or "standard", worst, tunes
+        self._name, self._tunes = normalization or "standard", tunes
         if self._name not in NORMALIZATIONS:
             raise UsageError(f"Unknown normalization {normalization!r}. Choose {' or '.join(NORMALIZATIONS)}.")
         if reading.label_column is not None:
@@ -35,9 +34,7 @@ class ErrorRates:
             raise UsageError("--tune_lm chooses the weights of a language model. Give --lm, and one --model.")
         for model in (each for each in models[1:] if isinstance(each, Model)):
             if file := model.precision(model.recognizer_kind).config.file:
-                raise UsageError(
-                    f"QUANT_CONFIG keeps one model's measurements, in {file}. Give one --model, or unset it."
-                )
+                raise UsageError(f"QUANT_CONFIG's {file} is for one model. Give one --model, or unset it.")
         own = {"job": "evaluate", "normalization": self._name, "number of models": len(models), "tune_lm": tunes}
         self.jobs = [self._job(model, own) for model in models]
 
@@ -48,19 +45,17 @@ class ErrorRates:
     def summarize(self, pipeline: Any, clip: Utterance, result: Any) -> Any:
         return (pipeline, result) if self._tunes else _summary(pipeline, clip, result)
 
-    def report(
-        self, clips: Sequence[Utterance], outputs: Sequence[Collected], outcomes: Sequence[Outcome], shared: Row
-    ) -> tuple[Row, list[Row]]:
+    def report(self, clips: Sequence[Utterance], runs: Sequence[Run], shared: Row, worst: int) -> tuple[Row, list[Row]]:
         """For several models, each one's figures are under "models", and how each differs from those before it."""
         shared = shared | {"normalization": f"{self._name}: {NORMALIZATIONS[self._name]}"}
         names, reports, tables, scores = [job.model_name for job in self.jobs], [], [], []
-        for name, output, outcome in zip(names, outputs, outcomes, strict=True):
+        for name, (output, outcome) in zip(names, runs, strict=True):
             results, figures = [output.results[id(clip)] for clip in clips], dict[str, Any]()
             if self._tunes:
                 results, figures = self._tune(clips, results, outcome)
             scores.append(self._scores(clips, results))
-            rows = list(map(_row, [outputs[0].names[id(clip)] for clip in clips], clips, results, scores[-1]))
-            ranked = sorted(zip(scores[-1], rows, strict=True), key=lambda each: -each[0].errors)[: self._worst]
+            rows = list(map(_row, [output.names[id(clip)] for clip in clips], clips, results, scores[-1]))
+            ranked = sorted(zip(scores[-1], rows, strict=True), key=lambda each: -each[0].errors)[:worst]
             figures = {
                 "clips": len(clips),
                 "audio_seconds": sum(result["duration"] for result in results),
@@ -84,17 +79,13 @@ class ErrorRates:
 
     def _job(self, model: Any, own: Row) -> Job:
         if isinstance(model, Model):
-            return Job.of(
-                model, model.recognizer_kind, Model.emitter if self._tunes else Model.recognizer, "text", **own
-            )
+            load = Model.emitter if self._tunes else Model.recognizer
+            return Job.of(model, model.recognizer_kind, load, "text", **own)
         return Job(model.runner.model.name_or_path or type(model.runner.model).__name__, lambda _: model, "text")
 
     def _scores(self, clips: Sequence[Utterance], results: Sequence[Row]) -> list[Score]:
         pairs = zip(clips, results, strict=True)
-        return [
-            Score.of(clip.text or "", x["text"], "", self._normalize, clip.language or x["language"])
-            for clip, x in pairs
-        ]
+        return [Score.of(c.text or "", x["text"], "", self._normalize, c.language or x["language"]) for c, x in pairs]
 
     def _tune(self, clips: Sequence[Utterance], emissions: Sequence[Any], outcome: Outcome) -> tuple[list[Row], Row]:
         """The model has run once. The speed is that of one search with it."""

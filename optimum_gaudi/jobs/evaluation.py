@@ -55,7 +55,7 @@ def evaluate(
     reading = ReadOptions.of_flags(flags, "text")
     chosen = [_chosen(each, dict(flags)) for each in models]
     is_classifier = any(isinstance(each, Model) and each.checkpoint.task() == "classification" for each in chosen)
-    scoring = (Accuracy if is_classifier else ErrorRates)(chosen, reading, normalization, worst, tune_lm)
+    scoring = (Accuracy if is_classifier else ErrorRates)(chosen, reading, normalization, tune_lm)
     with ExitStack() as stack:
         journal = stack.enter_context(locked(path.parent, path.name, path)) if path else None
         clips, split = _clips_to_score(data, replace(reading, needs=scoring.jobs[0].needs), split, tune_lm)
@@ -73,7 +73,7 @@ def evaluate(
         if not (scored := without(clips, failures)):
             raise UsageError(f"No clip could be scored. {failures[0].detail}")
         shared = {"split": split, "failed": [finding.as_row() for finding in failures]}
-        report, rows = scoring.report(scored, outputs, outcomes, shared)
+        report, rows = scoring.report(scored, list(zip(outputs, outcomes, strict=True)), shared, worst)
         if path and journals[0]:
             if tune_lm:
                 journals[0].start()

@@ -31,15 +31,15 @@ def file_stem(id: str) -> str:
 class Output:
     """Making one changes nothing, but refuses whatever would be overwritten."""
 
-    def __init__(
-        self, clips: Sequence[Utterance], journal: Journal | None, place: Path | None, spell: Callable[[str], str] = str
-    ) -> None:
-        """`spell` makes a clip's name of its id."""
+    names_files = False
+
+    def __init__(self, clips: Sequence[Utterance], journal: Journal | None, place: Path | None) -> None:
         self.clips, self.todo, self.place, self._journal = clips, list(clips), place, journal
         self.kept_options = journal.kept_options if journal else {}
         self.spared: list[str] = []
         """The outputs that are outdated, but that someone may have edited."""
-        names = map(journal.name_of, clips, map(spell, wanted_names(clips))) if journal else distinct_names(clips)
+        wanted = map(file_stem, wanted_names(clips)) if self.names_files else wanted_names(clips)
+        names = map(journal.name_of, clips, wanted) if journal else distinct_names(clips)
         self.names = dict(zip(map(id, clips), names, strict=True))
 
     def earlier_warnings(self) -> list[str]:
@@ -75,13 +75,12 @@ class Files(Output):
     """A file per clip: `place` itself for a lone clip, or with an `ending` one in that folder."""
 
     _journal: Journal
+    names_files = True
 
-    def __init__(
-        self, clips: Sequence[Utterance], journal: Journal, place: Path, render: Render, ending: str | None
-    ) -> None:
-        if ending is None:
+    def __init__(self, clips: Sequence[Utterance], journal: Journal, place: Path, render: Render, ending: str) -> None:
+        if not ending:
             journal.entries = {entry.name: entry for entry in filter(None, map(journal.entry_of, clips))}
-        super().__init__(clips, journal, place, file_stem)
+        super().__init__(clips, journal, place)
         self._place, self._render, self._ending = place, render, ending
         for clip in () if journal.overwrites else clips:
             if journal.entry_of(clip) is None:
@@ -109,11 +108,8 @@ class Files(Output):
 
     def _may_write(self, clip: Utterance) -> bool:
         file, entry = self.file_of(clip), self._journal.entry_of(clip)
-        if (
-            self._journal.overwrites
-            or not self._is_there(clip)
-            or (entry and entry.output == digest_of(file.read_bytes()))
-        ):
+        is_free = self._journal.overwrites or not self._is_there(clip)
+        if is_free or (entry and entry.output == digest_of(file.read_bytes())):
             return True
         self.spared.append(str(file))
         return False
@@ -170,11 +166,9 @@ class Lines(Output):
         return lines[:-1]
 
     def _name_in(self, line: bytes) -> str:
-        text = line.decode(errors="replace")
+        text, is_plain = line.decode(errors="replace"), self._path.suffix.lower() == ".txt"
         try:
-            return printable(
-                text.partition("\t")[0] if self._path.suffix.lower() == ".txt" else str(json.loads(text)["id"])
-            )
+            return printable(text.partition("\t")[0] if is_plain else str(json.loads(text)["id"]))
         except (ValueError, KeyError, TypeError):
             return ""
 
@@ -186,15 +180,8 @@ def _digest_of_line(line: bytes) -> str:
 class Collected(Output):
     """Keeps what `summarize` makes of the pipeline, a clip and its result, for files that are written at the end."""
 
-    def __init__(
-        self,
-        clips: Sequence[Utterance],
-        journal: Journal | None,
-        place: Path | None,
-        summarize: Callable[..., Any],
-        spell: Callable[[str], str] = str,
-    ) -> None:
-        super().__init__(clips, journal, place, spell)
+    def __init__(self, clips: Sequence[Utterance], journal: Journal | None, place: Path | None, summarize: Any) -> None:
+        super().__init__(clips, journal, place)
         self.results, self._summarize = dict[int, Any](), summarize
         if journal and journal.overwrites:
             journal.entries = {}

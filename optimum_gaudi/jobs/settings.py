@@ -9,9 +9,9 @@ from typing import Any
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.identity import file_digest
+from ..execution.precision_choice import FLOATING_POINT
 from ..inference.loading import Model
 from ..inference.options import DecodingOptions
-from ..inference.precision import FLOATING_POINT
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from ..checkpoints.lora import BASE_WEIGHTS
 from ..data.batching.loading import SpeechDataset
 from ..data.corpora.corpus import Corpus
 from ..data.corpora.screening import Finding
+from ..data.text.scoring import error_rates
 from ..data.utterance import Utterance
 from ..files import check_writable_folder, sole_writer
-from ..inference.scoring import error_rates
 from ..log import logger
 from ..models.frontend import Frontend
 from ..training.batches.planned import plan_dataset

@@ -14,9 +14,9 @@ from ..inference.options import DecodingOptions
 from .errors import APIError
 
 _FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
-_OPTIONS = {name: option for name, option in DecodingOptions.declared().items() if option.server_fields}
+_OPTIONS = {name: option for name, option in DecodingOptions.declared().items() if option.served}
 _FIELDS = {"timestamp_granularities": True, "response_format": False, "stream": False, "chunking_strategy": False}
-_FIELDS |= {each: getattr(DecodingOptions, name) == () for name in _OPTIONS for each in _OPTIONS[name].server_fields}
+_FIELDS |= {each: getattr(DecodingOptions, name) == () for name in _OPTIONS for each in _OPTIONS[name].served}
 """Each that is honoured, and whether it is a list."""
 _WITHOUT_EFFECT = ("model", "user", "file")
 _OPEA_FIELDS = ("language", "prompt", "model")
@@ -66,11 +66,11 @@ class Fields:
 def _options(given: dict[str, list[str]]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, option in _OPTIONS.items():
-        if values := [value for each in option.server_fields for value in given[each]]:
+        if values := [value for each in option.served for value in given[each]]:
             is_switch = isinstance(getattr(DecodingOptions, name), bool)
             parse = (lambda text: json.loads(text.lower())) if is_switch else option.argument.get("type", str)
             try:
-                options[name] = values if _FIELDS[option.server_fields[0]] else parse(values[0].strip())
+                options[name] = values if _FIELDS[option.served[0]] else parse(values[0].strip())
             except (ValueError, ArgumentTypeError):
                 raise APIError(f"{name} cannot be {values[0][:50]!r}. Send a plain value, or none.", name) from None
     temperature, *more = options.pop("temperature", None) or [0]

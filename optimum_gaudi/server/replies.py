@@ -9,9 +9,10 @@ from typing import Any
 import regex
 from starlette.responses import JSONResponse, Response
 
+from ..data.text.spelling import join_words
 from ..data.utterance import Utterance
 from ..inference.pipelines.base import Recognizer
-from ..inference.transcript import ENDS_A_SENTENCE, Segment, Transcript, as_written, join_words
+from ..inference.transcript import ENDS_A_SENTENCE, Segment, Transcript, as_written
 from ..jobs.formats import render
 from ..jobs.subtitles import cues
 from ..models.whisper.prompts import name_of_code

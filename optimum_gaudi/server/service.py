@@ -43,8 +43,7 @@ class Service:
             if (pipeline := load()).measure is not None:
                 raise UsageError("A server measures nothing for FP8. Unset QUANT_CONFIG, or give it the mode QUANTIZE.")
             stack.enter_context(lock := pipeline.runner.exclusive())
-            pipeline.runner.model.eval()
-            pipeline.warm_up(None, is_online=True)
+            pipeline.begin(None, is_online=True)
             engine = Engine(pipeline.batcher, lock, _HOST_THREADS, False, _leave_the_cores_to_the_model)
             stack.callback(engine.close)
             self.routes.metrics.watch(engine, pipeline.runner.backend.monitor)

@@ -11,13 +11,13 @@ from typing import Any
 from ..backends import select_backend
 from ..data.corpora.corpus import ALL, Corpus, ReadOptions
 from ..data.corpora.screening import refuse_if_mostly_unreadable, unreadable
+from ..data.text.scoring import Score, totals
 from ..data.utterance import Utterance
 from ..errors import UsageError, first_line
 from ..execution.fp8.measurements import FILE, Measurements
 from ..execution.fp8.quant_config import refuse_quant_config
 from ..files import check_writable_folder, sole_writer
 from ..inference.calibration import Calibration
-from ..inference.scoring import Score, totals
 from ..inference.transcriber import Transcriber
 from ..jobs.driver import Job, drive
 from ..jobs.outputs import Collected

@@ -12,8 +12,8 @@ import pytest
 
 import optimum_gaudi
 from optimum_gaudi.cli import main
+from optimum_gaudi.data.text.scoring import Score
 from optimum_gaudi.inference.pipelines.base import Pipeline
-from optimum_gaudi.inference.scoring import Score
 from optimum_gaudi.inference.transcript import Transcript
 
 from ..data.test_corpus import wav, write

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from optimum_gaudi.data.text.scoring import Score, error_rates, normalize_text
 from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.errors import UsageError
-from optimum_gaudi.inference.scoring import Score, error_rates, normalize_text
 from optimum_gaudi.inference.transcript import Transcript, Word
 from optimum_gaudi.jobs.formats import render
 from optimum_gaudi.jobs.subtitles import cues

@@ -13,6 +13,7 @@ from .vocabulary import LabelEncoder
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u30fc]"
 """A character of a script that puts no spaces between words."""
 _STARTS_A_WORD = regex.compile(rf"(?!\p{{M}}){UNSPACED}")
+_SPACE_INSIDE_UNSPACED = regex.compile(rf"(?<={UNSPACED}[\p{{M}}\u3001\u3002\uff01\uff0c\uff1f]*) (?={UNSPACED})")
 _SILENT = regex.compile(r"[\p{P}--['\-]]+", regex.V1)
 
 
@@ -48,6 +49,10 @@ class Spelling:
             unknown = self.encoder.coverage([text], [language]).unknown
         ids = [id for id in self.encoder.encode(text, language) if id != self.tokenizer.unk_token_id]
         return [] if self.spaces.issuperset(ids) else ids, unknown.total()
+
+
+def join_words(words: Iterable[str]) -> str:
+    return _SPACE_INSIDE_UNSPACED.sub("", " ".join(words))
 
 
 def _bare(character: str) -> str:

@@ -1,6 +1,7 @@
 """A request, and the two interfaces through which the engine serves it."""
 
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
@@ -25,22 +26,27 @@ class Chunk:
     output: Any = None
 
 
-class Stream(Protocol):
+class Stream(ABC):
     """A pipeline's state for one request. The engine calls its methods on host workers, one call at a time."""
 
-    is_sequential: bool
+    is_sequential = False
     """Whether a chunk must wait until the device has finished the one before it."""
 
+    @abstractmethod
     def feed(self, samples: Waveform | None) -> Iterable[Chunk]:
         """The chunks that these samples complete. None ends the audio."""
 
+    @abstractmethod
     def add(self, chunk: Chunk) -> None:
         """Takes each chunk back with its output, in order."""
 
     def delta(self) -> str:
         """The text that has been settled since the last call. Joined, the deltas begin the result's text."""
+        return ""
 
-    def result(self) -> Any: ...
+    @abstractmethod
+    def result(self, samples: int) -> Any:
+        """Once all of so many `samples` are through."""
 
 
 class Request:
@@ -52,7 +58,7 @@ class Request:
         self.fed = deque[Waveform | None]()
         self.chunks, self._taken = deque[Chunk](), deque[Chunk]()
         """Those that wait for the device, and those that it has taken and the stream has yet to get back."""
-        self.is_read, self.running = False, 0
+        self.is_read, self.running, self._samples = False, 0, 0
         self.outcome: Any = None
         """The result, or the exception that ended it."""
         self.wake: Callable[[Request], object] = id
@@ -83,7 +89,7 @@ class Request:
         if self._taken and self._taken[0].output is not None:
             return self._join
         if self.is_read:
-            return None if self.chunks or self._taken else lambda: self.end(self.stream.result())
+            return None if self.chunks or self._taken else lambda: self.end(self.stream.result(self._samples))
         return self._read if (self.audio or self.fed) and len(self.chunks) < read_ahead else None
 
     def end(self, outcome: Any) -> None:
@@ -95,6 +101,7 @@ class Request:
     def _read(self) -> None:
         samples = next(self.audio, None) if self.audio else self.fed.popleft()
         self.chunks.extend(self.stream.feed(samples))
+        self._samples += 0 if samples is None else len(samples)
         self.is_read = samples is None
 
     def _join(self) -> None:
@@ -140,8 +147,7 @@ class Batcher(Protocol):
     usage: Usage
 
     @property
-    def is_busy(self) -> bool:
-        """Whether the device has unfinished chunks."""
+    def is_busy(self) -> bool: ...
 
     @property
     def has_room(self) -> bool: ...

@@ -1,6 +1,7 @@
 """What all pipelines share: their options, and turning clips into the engine's requests."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from copy import copy
@@ -18,7 +19,7 @@ from ...execution.runner import Runner
 from ...log import logger
 from ...models.frontend import Frontend
 from ..engine.core import Engine
-from ..engine.request import Batcher, Chunk, Request
+from ..engine.request import Batcher, Request, Stream
 from ..options import DecodingOptions
 from ..transcript import Transcript
 
@@ -26,35 +27,19 @@ Result = TypeVar("Result")
 _Self = TypeVar("_Self", bound="Pipeline[Any]")
 
 
-class ClipStream:
-    """The engine's `Stream` for a clip. Its result is a dataclass, which gets the clip's `warnings`."""
-
-    is_sequential = False
-
+class ClipStream(Stream):
     def __init__(self, clip: Clip, pipeline: "Pipeline[Any]") -> None:
-        self.clip, self.rate, self.samples, self.warnings = clip, pipeline.sampling_rate, 0, [*pipeline.warnings]
+        self.clip, self.rate, self.warnings = clip, pipeline.sampling_rate, [*pipeline.warnings]
 
-    def feed(self, samples: Waveform | None) -> Iterable[Chunk]:
-        self.samples += 0 if samples is None else len(samples)
-        return self.cut(samples)
+    @abstractmethod
+    def finish(self, samples: int) -> Any:
+        """The result, a dataclass that has yet to get its `warnings`."""
 
-    def cut(self, samples: Waveform | None) -> Iterable[Chunk]:
-        raise NotImplementedError
-
-    def add(self, chunk: Chunk) -> None:
-        raise NotImplementedError
-
-    def delta(self) -> str:
-        return ""
-
-    def finish(self, seconds: float) -> Any:
-        raise NotImplementedError
-
-    def result(self) -> Any:
-        return replace(self.finish(self.samples / self.rate), warnings=(*self.clip.repairs.values(), *self.warnings))
+    def result(self, samples: int) -> Any:
+        return replace(self.finish(samples), warnings=(*self.clip.repairs.values(), *self.warnings))
 
 
-class Pipeline(Generic[Result]):
+class Pipeline(ABC, Generic[Result]):
     """A loaded model with one set of options. `with_options` gives another on the same model and graphs."""
 
     kind: str
@@ -79,17 +64,17 @@ class Pipeline(Generic[Result]):
         (other := copy(self))._set(options, warnings)
         return other
 
+    @abstractmethod
     def configure(self, warnings: list[str] | None) -> None:
         """Check `options`, and make what follows from them."""
-        raise NotImplementedError
 
+    @abstractmethod
     def warm_up(self, clips: Sequence[Clip] | None, is_online: bool = False) -> None:
         """Take the weights as they are now, and meet each graph that `clips` need. None stands for any clips."""
-        raise NotImplementedError
 
+    @abstractmethod
     def stream(self, clip: Clip, samples: int) -> ClipStream:
         """For a clip whose header promises so many `samples`."""
-        raise NotImplementedError
 
     def request(self, clip: Clip) -> Request:
         stream, rows = self.stream(clip, samples := self.length_of(clip)), self.batcher.rows_for
@@ -103,11 +88,9 @@ class Pipeline(Generic[Result]):
 
     def run(self, clips: Iterable[Clip]) -> Iterator[Result | AudioError]:
         """One result per clip, each as soon as it and all before it are done. An iterator is read as there is room."""
-        with self.runner.exclusive():
-            self.runner.model.eval()
-            if self.measure is not None:
-                self.measure(self, clips := list(clips))
-            self.warm_up(clips if isinstance(clips, Sequence) else None)
+        if self.measure is not None:
+            self.measure(self, clips := list(clips))
+        self.begin(clips if isinstance(clips, Sequence) else None)
         warn_once = lru_cache(1024)(partial(logger.warning, "%s"))
         with closing(Engine(self.batcher, self.runner.exclusive(), self._host_threads(), is_offline=True)) as engine:
             for outcome in engine.run(map(self.request, clips)):
@@ -116,6 +99,13 @@ class Pipeline(Generic[Result]):
                 for warning in getattr(outcome, "warnings", ()):
                     warn_once(warning)
                 yield outcome
+                if self.runner.model.training:  # The caller trains between two results.
+                    self.begin(None)
+
+    def begin(self, clips: Sequence[Clip] | None, is_online: bool = False) -> None:
+        with self.runner.exclusive():
+            self.runner.model.eval()
+            self.warm_up(clips, is_online)
 
     def _host_threads(self) -> int:
         return max(decoding_threads(), 1)
@@ -143,9 +133,9 @@ class Recognizer(Pipeline[Transcript]):
         """Whether asking for word times would divide the clip into sentences, and change no text."""
         return False
 
+    @abstractmethod
     def unpadded_inputs(self, excerpts: Sequence[tuple[Clip, Waveform]]) -> list[dict[str, Tensor]]:
         """For each, the inputs of one forward pass that computes what transcribing it would, and on no padding."""
-        raise NotImplementedError
 
     def _unpadded_length(self, length: int, smallest: int) -> int:
         """Where each new shape costs a compilation, the end is cut off to leave one of a few."""

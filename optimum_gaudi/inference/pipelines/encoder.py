@@ -47,7 +47,7 @@ class WindowStream(ClipStream):
         self._width, self.frontend = 0 if samples <= pipeline.longest_chunk else pipeline.window, pipeline.frontend
         self._windows = Windows(self._width or pipeline.longest_chunk, pipeline.hop, pipeline.stride)
 
-    def cut(self, samples: Waveform | None) -> Iterator[Chunk]:
+    def feed(self, samples: Waveform | None) -> Iterator[Chunk]:
         for start, window, _ in self._windows.feed(samples):
             yield Chunk(start, len(window), self.frontend.features(window), self._width)
 

@@ -87,8 +87,9 @@ class _VectorStream(WindowStream):
             rows = rows[max(seam - self.first_frame(chunk), 0) :]
         self._pending = rows
 
-    def finish(self, seconds: float) -> Any:
-        if self.frontend.count_frames([self.samples])[0] < self._pipeline.fewest_frames:
+    def finish(self, samples: int) -> Any:
+        seconds = samples / self.rate
+        if self.frontend.count_frames([samples])[0] < self._pipeline.fewest_frames:
             raise AudioError(f"{self.clip.id} has {seconds:.3f} s of audio, too little for this model. Leave it out.")
         if self._pending is not None:
             self._keep(self._pending)

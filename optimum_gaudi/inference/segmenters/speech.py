@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...data.audio.waveforms import Waveform
-from .silero import RATE, STEP
+from ...models.silero import RATE, STEP
 from .vad import Step, VoiceDetector
 
 

@@ -8,7 +8,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ...data.audio.waveforms import Waveform
-from .silero import CONTEXT, STEP, State, silero
+from ...models.silero import CONTEXT, STEP, State, silero
 from .windows import Windows
 
 _STEPS_AT_A_TIME = 1024

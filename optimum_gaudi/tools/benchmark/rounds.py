@@ -22,10 +22,10 @@ from ...backends import select_backend
 from ...checkpoints import Checkpoint
 from ...data.audio.waveforms import sample_count
 from ...data.corpora.corpus import Corpus, ReadOptions
+from ...data.text.scoring import error_rates
 from ...data.utterance import Utterance
 from ...errors import UsageError, check_at_least, first_line
 from ...execution.fp8.quant_config import refuse_quant_config
-from ...inference.scoring import error_rates
 from ...log import logger
 from . import training, transcription, whisper
 from .runtimes import export_onnx

@@ -18,7 +18,7 @@ from transformers import AutoModelForCTC
 
 from ...backends import select_backend
 from ...data.audio.waveforms import load
-from ...inference.scoring import error_rates
+from ...data.text.scoring import error_rates
 from .peer import Peer
 from .workload import RATE, Workload, evenly_spaced
 

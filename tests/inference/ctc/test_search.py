@@ -13,13 +13,13 @@ import pytest
 
 from optimum_gaudi import Transcriber
 from optimum_gaudi.cli import main
+from optimum_gaudi.data.ngrams.arpa import ArpaModel
+from optimum_gaudi.data.ngrams.binary import open_binary
 from optimum_gaudi.data.text.spelling import Spelling
 from optimum_gaudi.errors import UsageError
 from optimum_gaudi.inference.engine.rows import RowBatcher
 from optimum_gaudi.inference.pipelines.ctc.decoding import GreedyDecoder, Transcription
 from optimum_gaudi.inference.pipelines.ctc.search import beam, scorer
-from optimum_gaudi.inference.pipelines.ctc.search.arpa import ArpaModel
-from optimum_gaudi.inference.pipelines.ctc.search.binary import open_binary
 from optimum_gaudi.inference.pipelines.ctc.search.lexicon import Lexicon
 from optimum_gaudi.inference.pipelines.ctc.search.tuning import best_weights
 
@@ -222,5 +222,5 @@ def test_mistakes(run, corpus, arpa, monkeypatch):
     ]:
         assert cause in run("transcribe", corpus, *flags, status=2)
     monkeypatch.setitem(sys.modules, "flashlight.lib.text.dictionary", None)
-    monkeypatch.setattr("optimum_gaudi.inference.pipelines.ctc.search.binary.find_spec", lambda _: None)
+    monkeypatch.setattr("optimum_gaudi.data.ngrams.binary.find_spec", lambda _: None)
     assert "pip install '.[kenlm]'" in run("transcribe", corpus, "--lm", BINARY, status=2)

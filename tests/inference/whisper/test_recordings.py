@@ -185,11 +185,11 @@ def test_a_file_that_breaks_midway_harms_no_neighbour(whisper, monkeypatch, tmp_
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--temperature", "-1"], "numbers from 0 to 2"),
-        (["--temperature", "nan"], "numbers from 0 to 2"),
+        (["--temperature", "-1"], "a number from 0 to 2"),
+        (["--temperature", "nan"], "a number from 0 to 2"),
         (["--temperature", "0,2"], "ambiguous"),
         (["--temperature", "0", "a.wav"], "Name the inputs before this flag"),
-        (["--beam_size=0"], "from 1 to 32"),
+        (["--beam_size=0"], "a whole number from 1"),
         (["--beam_size=33"], "from 1 to 32"),
         (["--beam_size=3", "--temperature=0.5"], "only at temperature 0"),
         (["--prompt", "word " * 100_000], "more than the 59 tokens"),

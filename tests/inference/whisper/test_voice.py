@@ -52,7 +52,7 @@ def test_the_package_is_not_imported_so_torch_keeps_its_threads():
     script = """
 import sys, torch
 torch.set_num_threads(3)
-from optimum_gaudi.inference.segmenters.silero import silero
+from optimum_gaudi.models.silero import silero
 silero()(torch.zeros(2, 576), None)
 assert torch.get_num_threads() == 3 and "silero_vad" not in sys.modules
 """

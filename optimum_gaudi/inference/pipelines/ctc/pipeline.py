@@ -101,8 +101,8 @@ class _TextStream(WindowStream):
     def delta(self) -> str:
         return self._transcription.delta()
 
-    def finish(self, seconds: float) -> Transcript:
-        return self._transcription.result(seconds)
+    def finish(self, samples: int) -> Transcript:
+        return self._transcription.result(samples / self.rate)
 
 
 class _EmissionStream(WindowStream):
@@ -115,8 +115,8 @@ class _EmissionStream(WindowStream):
     def add(self, chunk: Chunk) -> None:
         self._stitcher.add(self.first_frame(chunk), chunk.output)
 
-    def finish(self, seconds: float) -> Any:
-        return self._instead(self.clip, Emissions(self._stitcher.whole(), seconds))
+    def finish(self, samples: int) -> Any:
+        return self._instead(self.clip, Emissions(self._stitcher.whole(), samples / self.rate))
 
 
 def read_frames(outputs: Any, frames: list[int], streams: list[Any]) -> list[Frames]:

@@ -15,6 +15,7 @@ from ....errors import UsageError, some_of
 from ....execution.decoding import Slot, Writing
 from ....execution.runner import Runner
 from ....models.frontend import Frontend
+from ....models.silero import RATE, silero
 from ....models.whisper import prompts
 from ....models.whisper.decoding.alignment import alignment_heads
 from ....models.whisper.decoding.rules import first_timestamp
@@ -22,13 +23,14 @@ from ....models.whisper.decoding.search import Request
 from ...engine.request import Chunk
 from ...engine.rows import STATIC_ROWS
 from ...engine.slots import OUT_OF_MEMORY, SlotBatcher
-from ...options import MOST_WHISPER_BEAMS, WHISPER, DecodingOptions
-from ...segmenters.silero import RATE, silero
+from ...options import WHISPER, DecodingOptions
 from ...segmenters.speech import AudioBuffer, SpeechSegmenter
 from ...segmenters.windows import Windows
 from ...transcript import Segment, Transcript, join_segments
 from ..base import ClipStream, Recognizer
 from .decode_task import Decoded, DecodeTask, Prompt
+
+_MOST_BEAMS = 32
 
 
 class WhisperPipeline(Recognizer):
@@ -51,7 +53,8 @@ class WhisperPipeline(Recognizer):
 
     def configure(self, warnings: list[str] | None) -> None:
         options, beams = self.options, self.options.beam_size or 1
-        options.check_beams(MOST_WHISPER_BEAMS)
+        if beams > _MOST_BEAMS:
+            raise UsageError(f"--beam_size is {beams}. For Whisper, give a whole number from 1 to {_MOST_BEAMS}.")
         if beams > 1 and 0 not in options.temperatures and warnings is None:
             raise UsageError("Beams apply only at temperature 0. Add 0 to --temperature, or drop --beam_size.")
         if options.vad and self.sampling_rate != RATE:
@@ -161,7 +164,7 @@ class _WhisperStream(ClipStream):
         self._speech, self._windows = SpeechSegmenter(window, is_short, joins), Windows(window, window)
         self._only_task = DecodeTask(pipeline, self._prompt, AudioBuffer(is_whole=is_short))
 
-    def cut(self, samples: Waveform | None) -> Iterator[Chunk]:
+    def feed(self, samples: Waveform | None) -> Iterator[Chunk]:
         for start, window, is_last in self._windows.feed(samples) if self.is_sequential else ():
             yield Chunk(start, len(window), partial(self._only_task.continued, window, is_last))
         for speech in () if self.is_sequential else self._speech.feed(samples):
@@ -183,14 +186,14 @@ class _WhisperStream(ClipStream):
         before, self._told = texts[0] if self._told else "", len(self._decoded.segments)
         return join_segments(texts)[len(before.strip()) :]
 
-    def finish(self, seconds: float) -> Transcript:
+    def finish(self, samples: int) -> Transcript:
         codes, decoded = getattr(self._pipeline.config, "lang_to_id", None) or {}, self._decoded
         language = next((name.strip("<|>") for name, token in codes.items() if token in self._prompt.tokens), None)
         return Transcript(
             join_segments(segment.text for segment in decoded.segments),
-            seconds,
+            samples / self.rate,
             tuple(word._replace(word=word.word.strip()) for word in decoded.words),
             tuple(Segment(x.text.strip(), x.start, x.end, language=language, **vars(x)) for x in decoded.segments),
             language,
-            (self.samples - decoded.samples) / self.rate,
+            (samples - decoded.samples) / self.rate,
         )

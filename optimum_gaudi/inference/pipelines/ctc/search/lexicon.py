@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from .....checkpoints import Checkpoint
+from .....data.ngrams.arpa import ArpaModel
+from .....data.ngrams.binary import MAGIC, open_binary
 from .....data.text.casing import lower
 from .....data.text.spelling import Spelling
 from .....errors import UsageError, some_of
 from ....options import DecodingOptions
-from .arpa import ArpaModel
-from .binary import MAGIC, open_binary
 
 AUTO = "auto"
 _MARKS = ("<s>", "</s>", "<unk>", "<UNK>")

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .....errors import UsageError, first_line, import_extra
+from ...errors import UsageError, first_line, import_extra
 
 MAGIC = b"mmap lm http://kheafield.com/code"
 _ORDER_AT = 88  # The header has it in this byte.

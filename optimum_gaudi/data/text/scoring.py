@@ -8,11 +8,10 @@ from typing import Any
 import jiwer
 import regex
 
-from ..data.text.casing import lower
-from ..data.text.spelling import UNSPACED
-from ..data.text.vocabulary import clean
-from ..errors import UsageError
-from .transcript import join_words
+from ...errors import UsageError
+from .casing import lower
+from .spelling import UNSPACED, join_words
+from .vocabulary import clean
 
 NORMALIZATIONS = {
     "standard": "NFKC, case-folded, no punctuation but apostrophes in words; in unspaced scripts a character is a word",

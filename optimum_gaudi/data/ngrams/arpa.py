@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .....errors import UsageError, first_line
+from ...errors import UsageError, first_line
 
 MOST_NGRAMS = 200_000_000
 _LONGEST_LINE, _MOST_TITLE_LINES = 10_000, 1000

@@ -11,13 +11,13 @@ from ..checkpoints import Checkpoint
 from ..checkpoints.identity import digest_of_all
 from ..compat import attention_of
 from ..errors import UsageError
-from ..execution.float_layers import FloatLayers
-from ..execution.fp8.layers import Fp8Layers
-from ..execution.fp8.measurements import ATTENTION, FILE, Measurements
-from ..execution.fp8.quant_config import QuantConfig
-from ..execution.int8_layers import Int8Layers
-from ..execution.precisions import EIGHT_BITS, FLOATS, FP8_TARGETS, PRECISIONS
 from ..models.port import FUSED_SDPA
+from .float_layers import FloatLayers
+from .fp8.layers import Fp8Layers
+from .fp8.measurements import ATTENTION, FILE, Measurements
+from .fp8.quant_config import QuantConfig
+from .int8_layers import Int8Layers
+from .precisions import EIGHT_BITS, FLOATS, FP8_TARGETS, PRECISIONS
 
 FLOATING_POINT = "floating point"
 

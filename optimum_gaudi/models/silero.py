@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ...errors import UsageError
+from ..errors import UsageError
 
 RATE, STEP, CONTEXT = 16_000, 512, 64
 _STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}

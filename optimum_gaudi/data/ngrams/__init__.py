@@ -1,0 +1,1 @@
+"""Readers of n-gram language models: ARPA files and KenLM binaries."""
