@@ -222,7 +222,7 @@ def score_transcripts(dataset: SpeechDataset, texts: list[str], ignored: str, la
     """WER and CER against the corpus's own text. A few evenly spaced clips go to the log."""
     clips: Any = dataset.clips
     for index in range(len(texts))[:: -(-len(texts) // _SAMPLES_SHOWN)]:
-        logger.info("Sample %s: said %r, heard %r", clips[index].id, clips[index].text, texts[index])
+        logger.info("Sample %s: reference %r, hypothesis %r", clips[index].id, clips[index].text, texts[index])
     return error_rates(
         [clip.text or "" for clip in clips], texts, ignored, [clip.language or language for clip in clips]
     )

@@ -39,8 +39,15 @@ def printed(capsys):
     return printed
 
 
-@pytest.mark.parametrize("target", ["gaudi2", "gaudi3"])
-@pytest.mark.parametrize("kind", ["wav2vec2", "whisper"])
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [
+        ("wav2vec2", "gaudi3"),
+        ("whisper", "gaudi2"),
+        pytest.param("wav2vec2", "gaudi2", marks=pytest.mark.slow),
+        pytest.param("whisper", "gaudi3", marks=pytest.mark.slow),
+    ],
+)
 def test_the_report_gives_the_rates_that_evaluate_finds(checkpoint, corpus, tmp_path, printed, caplog, kind, target):
     model = checkpoint if kind == "wav2vec2" else write_whisper(tmp_path / "model", init_std=0.2)
     output, flags = tmp_path / "new/fp8", ["--split=test", "--json"]

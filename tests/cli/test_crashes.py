@@ -64,8 +64,11 @@ def killed_in_turn(words, folder, stride):
             sys.exit(status)
 
 
-@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.long)])
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    ("job", "stride"),
+    [pytest.param(job, 5, marks=[] if job == "evaluate" else pytest.mark.slow) for job in JOBS]
+    + [pytest.param(job, 1, marks=pytest.mark.long) for job in JOBS],
+)
 def test_a_killed_job_ends_as_an_unbroken_one(
     job, stride, data, checkpoint, classifier, tmp_path, monkeypatch, decoded
 ):

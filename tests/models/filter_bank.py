@@ -1,6 +1,6 @@
 """A port of a model unlike any in the package: filter banks in, a strided encoder, and a head of another name.
 
-It is the worked example of docs/architecture.md. The first part stands in for a modeling file of transformers.
+It is the worked example of docs/extending.md. The first part stands in for a modeling file of transformers.
 """
 
 import numpy as np

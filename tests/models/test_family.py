@@ -70,7 +70,10 @@ def test_without_exact_padding_it_gives_stocks_results_on_the_padded_batch(case)
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=[] if case.id == case.prefix + "ForCTC" else pytest.mark.slow) for case in CASES],
+    [
+        pytest.param(case, marks=[] if case.id in ("WavLMForCTC", "ParakeetForCTC") else pytest.mark.slow)
+        for case in CASES
+    ],
     ids=case_id,
 )
 def test_it_compiles_as_one_graph(case):

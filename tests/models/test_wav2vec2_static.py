@@ -8,7 +8,7 @@ from transformers import Wav2Vec2Model
 from ..helpers import ARCHITECTURES, RANDOMNESS, assert_close, clips_of, gradients, model_pair, random_batch
 
 
-@pytest.mark.parametrize("name", ["group-post", "layer-stable"])
+@pytest.mark.parametrize("name", ["group-post", pytest.param("layer-stable", marks=pytest.mark.slow)])
 def test_forward_with_labels_compiles_as_one_graph_with_the_same_gradients(name):
     torch.compiler.reset()
     _, ours = model_pair(**ARCHITECTURES[name], **RANDOMNESS)

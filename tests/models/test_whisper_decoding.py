@@ -31,7 +31,7 @@ def decoded(batch, audio, requests):
     results = {}
 
     def task(row, slot):
-        slot.hear(audio[row : row + 1])
+        slot.encode(audio[row : row + 1])
         request = requests[row]._replace(prompt=slot.with_language(requests[row].prompt))
         results[row] = request, (yield request)
 
@@ -95,7 +95,7 @@ def test_affinities_and_probabilities_are_those_of_stocks_attention_whatever_the
     (stock, ours), audio, text, found = whisper_pair(attn_implementation="eager"), features(1), [9, 70, 8, 33, 5], []
 
     def task(slot):
-        slot.hear(audio)
+        slot.encode(audio)
         found.extend(slot.align(GERMAN, text, 30))
         yield from ()
 

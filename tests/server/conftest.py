@@ -9,7 +9,9 @@ from .servers import serving
 @pytest.fixture(scope="session")
 def tiny_whisper(tmp_path_factory):
     """It writes ASCII only. Other bytes would all read as the replacement character."""
-    folder = write_whisper(tmp_path_factory.mktemp("whisper"), untimed=False, seconds=2, init_std=0.3)
+    folder = write_whisper(
+        tmp_path_factory.mktemp("whisper"), untimed=False, seconds=2, init_std=0.3, max_target_positions=28
+    )
     settings = json.loads((file := folder / "generation_config.json").read_text())
     settings["suppress_tokens"] += range(94, 220)
     settings["suppress_tokens"] += range(221, 256)

@@ -84,7 +84,7 @@ def test_a_long_upload_streams_in_pieces(kind, request):
     [
         ({"language": "zh"}, ["--language", "zh"]),
         pytest.param({"language": "German"}, ["--language", "de"], marks=pytest.mark.slow),
-        ({"prompt": "Hm, so"}, ["--prompt", "Hm, so"]),
+        pytest.param({"prompt": "Hm, so"}, ["--prompt", "Hm, so"], marks=pytest.mark.slow),
         ({"keywords": ["Ab", "C d"]}, ["--hotwords", "Ab", "C d"]),
         ({"temperature": 0.9}, ["--temperature", 0.9]),
     ],

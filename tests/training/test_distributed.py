@@ -63,7 +63,7 @@ def deepspeed_flags(folder, stage):
 @pytest.mark.parametrize(
     ("clips", "flags"),
     [
-        (7, {"per_device_train_batch_size": 4}),
+        pytest.param(7, {"per_device_train_batch_size": 4}, marks=pytest.mark.slow),
         (7, {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}),
         (5, {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3, "ctc_loss_reduction": "sum"}),
         (1, {"per_device_train_batch_size": 2}),
@@ -81,7 +81,12 @@ def test_ddp_gives_one_processs_gradients_and_scores_each_clip_once(checkpoint, 
 
 
 @pytest.mark.parametrize(
-    "flags", [{}, {"gradient_checkpointing": True}, {"gradient_checkpointing": True, "mask_time_prob": 0}]
+    "flags",
+    [
+        {},
+        pytest.param({"gradient_checkpointing": True}, marks=pytest.mark.slow),
+        {"gradient_checkpointing": True, "mask_time_prob": 0},
+    ],
 )
 def test_layerdrop_needs_no_flag_under_ddp(checkpoint, corpus, tmp_path, flags):
     results = on_two_ranks(checkpoint, corpus, tmp_path, **RANDOMNESS | {"layerdrop": 0.5, "max_steps": 6} | flags)

@@ -85,7 +85,7 @@ def assert_same_run(output, unbroken):
     assert [path.name for path in output.glob("*checkpoint-*")] == ["checkpoint-10"]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_after_sigkills_in_steps_and_saves_it_ends_bit_for_bit_as_if_unbroken(
     checkpoint, corpus, unbroken, tmp_path, seed
 ):
@@ -97,8 +97,15 @@ def test_after_sigkills_in_steps_and_saves_it_ends_bit_for_bit_as_if_unbroken(
     assert_same_run(tmp_path, unbroken)
 
 
-@pytest.mark.parametrize("dies", [False, True])
-@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.pt"])
+@pytest.mark.parametrize(
+    ("file", "dies"),
+    [
+        ("model.safetensors", False),
+        ("optimizer.pt", True),
+        pytest.param("model.safetensors", True, marks=pytest.mark.slow),
+        pytest.param("optimizer.pt", False, marks=pytest.mark.slow),
+    ],
+)
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(checkpoint, corpus, unbroken, tmp_path, file, dies):
     words = command(checkpoint, corpus, tmp_path)
     run_processes(run, words, signal_at_batch=(signal.SIGKILL, 7, "self"))

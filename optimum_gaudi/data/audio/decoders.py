@@ -1,4 +1,4 @@
-"""Opening encoded audio by its content, to hear what a player would play at the times that it would show."""
+"""Opening encoded audio by its content, to get what a player would play at the times that it would show."""
 
 import os
 import time
@@ -73,7 +73,7 @@ class _Recording:
         self.channels, self.seconds = self._readers[0].channels, sum(reader.seconds for reader in self._readers)
         self.repairs = {problem: detail for reader in self._readers for problem, detail in reader.repairs.items()}
         if len(readers) > 1:
-            self.repairs["joined from several files"] = f"is {len(readers)} files joined. They are heard in turn."
+            self.repairs["joined from several files"] = f"is {len(readers)} files joined. They are read in turn."
 
     def blocks(self, start: float) -> Iterator[Block]:
         for reader in self._readers[:-1]:

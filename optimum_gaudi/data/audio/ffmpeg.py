@@ -42,7 +42,7 @@ class Track:
             self.rate, self.channels = stream.rate, stream.layout.nb_channels
             if (count := len(container.streams.audio)) > 1:
                 number = [each.index for each in container.streams.audio].index(stream.index) + 1
-                self.repairs["with several audio tracks"] = f"has {count} audio tracks. Only number {number} is heard."
+                self.repairs["with several audio tracks"] = f"has {count} audio tracks. Only number {number} is used."
             first, self.stated_seconds = _seconds(stream.start_time, stream), _seconds(stream.duration, stream)
             self.has_length_tag = self._kind == "mp3" and first > 0  # Only that tag tells the encoder's delay.
             if self._kind == "matroska" and 0 < first < _PRIMING:  # FFmpeg may have passed over the first packet.
@@ -268,7 +268,7 @@ def _packets(container: Any, streams: Any, repairs: Repairs) -> Iterator[Any]:
 
 
 def _damage_at(time: float) -> str:
-    return f"is damaged at {max(time, 0):.2f} s. What cannot be decoded is heard as silence."
+    return f"is damaged at {max(time, 0):.2f} s. What cannot be decoded becomes silence."
 
 
 def _seconds(ticks: int | None, owner: Any) -> float:

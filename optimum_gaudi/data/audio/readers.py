@@ -113,7 +113,7 @@ def _holds_audio(rest: Tail) -> bool:
 def _noting(reader: Any, problem: str | None) -> Any:
     sentences = {
         TRUNCATED: "is cut short: its header promises more audio than it holds.",
-        UNDERSTATED: f"is longer than its header says. All {reader.seconds:.2f} s are heard.",
+        UNDERSTATED: f"is longer than its header says. All {reader.seconds:.2f} s are used.",
     }
     if problem is not None:
         reader.repairs.setdefault(problem, sentences[problem])

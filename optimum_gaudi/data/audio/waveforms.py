@@ -77,7 +77,7 @@ def _mixed(frames: Frames, repairs: Repairs) -> Waveform:
     if powers.sum() <= _AUDIBLE_POWER * len(frames) or together >= _CANCELLED_SHARE * powers.sum():
         return mean
     loud = int(np.argmax(powers >= powers.max() / 2))
-    repairs.setdefault(problem, f"has channels that cancel each other when mixed. Channel {loud} is heard there.")
+    repairs.setdefault(problem, f"has channels that cancel each other when mixed. Channel {loud} is used there.")
     return frames[:, loud]
 
 

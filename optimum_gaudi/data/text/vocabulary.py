@@ -101,11 +101,11 @@ class LabelEncoder:
         )
         return Coverage(characters + marks.total(), unknown, marks)
 
-    def spaced_like(self, reference: str, heard: str) -> str:
+    def spaced_like(self, reference: str, hypothesis: str) -> str:
         """Decoding joins phonemes, so against a `reference` of tokens they are taken apart again."""
         if type(self.tokenizer) is not Wav2Vec2CTCTokenizer or not self._is_in_tokens(self._spell(reference, None)):
-            return heard
-        pieces = self._long_token.split(self._spell(heard, None))
+            return hypothesis
+        pieces = self._long_token.split(self._spell(hypothesis, None))
         return " ".join(piece if index % 2 else " ".join(piece) for index, piece in enumerate(pieces))
 
     def _spell(self, text: str, language: str | None) -> str:

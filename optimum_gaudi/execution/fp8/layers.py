@@ -13,7 +13,7 @@ from ...errors import UsageError
 from ..float_layers import FloatLayers
 from .measurements import Layer, Measurements, weights_digest
 
-# Neural Compressor's. Speech that calibration has not heard may be four times as large.
+# Neural Compressor's. Speech that calibration has not met may be four times as large.
 _INPUT_HEADROOM, _WEIGHT_HEADROOM = 4, 2
 
 

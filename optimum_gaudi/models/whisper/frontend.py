@@ -17,7 +17,7 @@ class MelWindowFrontend(Frontend):
     has_fixed_window = True
 
     def features(self, waveform: NDArray[Any]) -> NDArray[Any]:
-        return waveform  # The window's padding is part of what Whisper hears, so the features follow it.
+        return waveform  # The window's padding is part of Whisper's input, so the features follow it.
 
     def collate(self, rows: Sequence[NDArray[Any]], samples: int) -> dict[str, Tensor]:
         """`[B, bins, frames]`, computed on the host: the card has no complex numbers."""

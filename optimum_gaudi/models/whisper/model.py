@@ -38,7 +38,7 @@ class Model(PortedModel):
     ) -> Any:
         if encoder_outputs is None:
             if input_features is None:
-                raise UsageError("Whisper needs something to hear. Pass input_features or encoder_outputs.")
+                raise UsageError("Whisper needs audio. Pass input_features or encoder_outputs.")
             encoder_outputs = self.encoder(
                 self._spec_augment(input_features, attention_mask), return_dict=True, **options
             )

@@ -51,7 +51,7 @@ class Encoder(_Stack):
         return_dict: bool | None = None,
         **options: Any,
     ) -> Any:
-        """Whisper hears the whole window, padding included, so `attention_mask` is unused as in stock."""
+        """Whisper encodes the whole window, padding included, so `attention_mask` is unused as in stock."""
         expected = self.config.max_source_positions * self.conv1.stride[0] * self.conv2.stride[0]
         if input_features.shape[-1] != expected:
             raise UsageError(

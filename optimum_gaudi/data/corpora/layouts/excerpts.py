@@ -16,7 +16,7 @@ _NUMBERS = {str(number): number for number in range(65)}
 
 
 def settle_starts(clips: Sequence[Utterance], name: str) -> None:
-    """For the columns start and end. Files as long as their rows say have been cut already, and are heard whole."""
+    """For the columns start and end. Files as long as their rows say have been cut already, and are used whole."""
     if len({clip.audio for clip in clips}) < len(clips):
         return
     late = [clip for clip in clips if (clip.offset or 0) > _SLACK_SECONDS]
@@ -26,7 +26,7 @@ def settle_starts(clips: Sequence[Utterance], name: str) -> None:
         for clip, decoder in _probed(late)
     ]
     if 2 * sum(are_cut) > len(are_cut):
-        logger.info("The files of %s have been cut at its times already, so each is heard whole.", name)
+        logger.info("The files of %s have been cut at its times already, so each is used whole.", name)
         for clip in clips:
             clip.offset = clip.stated_duration = None
 

@@ -144,7 +144,7 @@ class _Columns:
         return self._folder_splits[folder]
 
     def _times(self, cells: Sequence[Any]) -> tuple[float | None, float | None]:
-        """The offset and the duration. A segment's decide what is heard, so no header can correct a wrong guess."""
+        """The offset and the duration. A segment's decide what is read, so no header can correct a wrong guess."""
         is_segment = self.start is not None and not _DATE.match(string(cells[self.start]))
 
         def time(index: int | None) -> float | None:

@@ -52,7 +52,7 @@ class Buffers:
         keys, values = map(select, self._cross[layer])
         return keys.mT if self._is_transposed else keys, values
 
-    def hear(self, layer: int, slot: Tensor, pair: Pair) -> None:
+    def keep_encoded(self, layer: int, slot: Tensor, pair: Pair) -> None:
         pair = pair[0].mT if self._is_transposed else pair[0], pair[1]
         for stored, fresh in zip(self._cross[layer], pair, strict=True):
             stored.index_copy_(0, slot, fresh.to(stored.dtype))

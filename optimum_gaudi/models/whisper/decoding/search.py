@@ -13,7 +13,7 @@ _DEAD = NEVER / 10
 
 
 class Request(NamedTuple):
-    """What to write for the window that a slot has heard."""
+    """What to write for the window that a slot has encoded."""
 
     prompt: list[int]
     """From the start token on."""

@@ -44,7 +44,7 @@ class DecodingState:
         with self._precision():
             encoded = self.model.model.encoder(features, return_dict=True).last_hidden_state
             for index, layer in enumerate(self.model.model.decoder.layers):
-                self._buffers.hear(index, slot, layer.encoder_attn.keys_and_values(encoded))
+                self._buffers.keep_encoded(index, slot, layer.encoder_attn.keys_and_values(encoded))
         return slot + 1
 
     def detect(self, slot: Tensor, start: Tensor) -> Tensor:
