@@ -72,7 +72,7 @@ def test_the_log_bar_tensorboard_and_model_card_report_the_run(checkpoint, corpu
     results = finetune(checkpoint, corpus, tmp_path, report_to="tensorboard", **flags)
     bar = r"loss [\d.]+, [\d.e+]+ audio s/s, padding \d+%, 2 graphs, WER [\d.]+%, CER [\d.]+%, blanks \d+%"
     assert re.search(bar, capsys.readouterr().err)
-    assert "Sample clip14: said 'ab cab dab', heard " in caplog.text
+    assert "Sample clip14: reference 'ab cab dab', hypothesis " in caplog.text
     assert results["train_audio_seconds_per_second"] > 0 < results["eval_audio_seconds_per_second"]
 
     events = EventAccumulator(str(min(tmp_path.rglob("events.*"), key=lambda path: path.stat().st_mtime))).Reload()
