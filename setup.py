@@ -19,6 +19,7 @@ TEST = [
     "httpx2",
     "hypothesis",
     "openai",
+    "praat-parselmouth",
     "pytest",
     "pytest-xdist",
     "scipy",

@@ -220,6 +220,11 @@ def history(output):
     return json.loads((output / "trainer_state.json").read_text())["log_history"]
 
 
+def accept_any_alignment(monkeypatch):
+    """A random model finds no transcript's words."""
+    monkeypatch.setattr("optimum_gaudi.inference.pipelines.align.aligner._LEAST_MEAN_CONFIDENCE", 0)
+
+
 def files_in(folder):
     """The content of each that is not hidden, at any depth."""
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}

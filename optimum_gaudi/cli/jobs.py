@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Collection
 from typing import Any
 
-from ..inference.options import ALIGN, TEXT, VECTORS
+from ..inference.options import ALIGN, TEXT, VECTORS, CueOptions
 from .corpus import add_corpus_flags
 from .launcher import shared
-from .model_flags import add_model_flags, keywords_of, sole_model
+from .model_flags import add_flags, add_model_flags, keywords_of, sole_model
 from .parser import Parser, path_of
 
 _FILE_OR_FOLDER = "a folder, or a file that ends in a format's name; default: standard output"
@@ -18,6 +18,7 @@ def add_transcribe(commands: Any) -> Parser:
     parser = _add_job(commands, "transcribe", "turn audio files, folders or a corpus into text", TEXT)
     parser.flag("format", choices=["txt", "jsonl", "srt", "vtt"], help="default: as --output ends, else txt")
     parser.flag("output", type=path_of, help=_FILE_OR_FOLDER)
+    add_flags(parser, TEXT, CueOptions)
     return _with_reading(parser)
 
 
@@ -28,6 +29,7 @@ def add_align(commands: Any) -> Parser:
     parser.flag("format", type=str.lower, choices=formats, help="default: as --output ends, else jsonl")
     parser.flag("output", type=path_of, help=_FILE_OR_FOLDER)
     parser.flag("cut", type=path_of, metavar="DIR", help="also write sentence-sized clips, as a corpus for finetune")
+    add_flags(parser, TEXT, CueOptions)
     return _with_reading(parser, with_text=True)
 
 

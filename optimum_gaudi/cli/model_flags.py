@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..errors import UsageError
-from ..inference.options import DecodingOptions, RunOptions
+from ..inference.options import DecodingOptions, Options, RunOptions
 from .parser import Parser
 
 _NO_KEYWORDS = ("command", "run", "rest", "is_the_process", "hpu_mode", "recipe_cache_dir", "model")
@@ -14,7 +14,11 @@ _NO_KEYWORDS = ("command", "run", "rest", "is_the_process", "hpu_mode", "recipe_
 def add_model_flags(parser: Parser, kinds: Collection[str], more: str = "") -> None:
     """Those that any of these kinds of pipeline takes. A flag that is not given sets nothing."""
     parser.flag("model", action="append", required=True, help=f"a checkpoint folder, or a name on the Hub{more}")
-    for options in (RunOptions, DecodingOptions):
+    add_flags(parser, kinds, RunOptions, DecodingOptions)
+
+
+def add_flags(parser: Parser, kinds: Collection[str], *classes: type[Options]) -> None:
+    for options in classes:
         for name, option in options.declared().items():
             if (
                 option.help and name != "device" and not set(kinds).isdisjoint(option.kinds)

@@ -2,12 +2,13 @@
 
 import argparse
 import os
+from dataclasses import replace
 from typing import Any
 
-from ..errors import import_extra
-from ..inference.options import TEXT
+from ..errors import UsageError, import_extra
+from ..inference.options import CHANNELS, TEXT, CueOptions
 from ..server.settings import KEY_VARIABLE, Settings
-from .model_flags import add_model_flags, keywords_of, sole_model
+from .model_flags import add_flags, add_model_flags, keywords_of, sole_model
 from .parser import Parser
 
 _LIMITS = {
@@ -33,6 +34,7 @@ def add_command(commands: Any) -> Parser:
             name, type=kind, default=getattr(Settings, name), metavar="N", help=f"{meaning}; default: %(default)s"
         )
     add_model_flags(parser, TEXT)
+    add_flags(parser, TEXT, CueOptions)
     parser.set_defaults(run=_run)
     return parser
 
@@ -43,6 +45,9 @@ def _run(options: argparse.Namespace) -> None:
         name: getattr(options, name) for name in (*_LIMITS, "allow_keyless", "allowed_hosts", "allowed_origins")
     }
     settings = Settings(sole_model(options), options.host, options.port, key, **passed_on)
+    settings = replace(settings, cues=CueOptions().updated(keywords_of(options)))
+    if getattr(options, "speakers", CHANNELS) != CHANNELS:
+        raise UsageError("An upload has no name that an RTTM file could give. Say --speakers channels, or drop it.")
     for package in ("fastapi", "uvicorn", "python_multipart", "prometheus_client", "langcodes"):
         import_extra(package, "serve", "The server")
     from ..jobs.commands import model_of

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from .audio.blocks import DAMAGED, LOST, TRUNCATED, Repairs
 from .audio.decoders import AudioError, Decoder, open_audio
-from .audio.waveforms import Waveform, check_channel, convert, in_sentences, sample_count
+from .audio.waveforms import Alone, Waveform, check_channel, convert, in_sentences, sample_count
 
 TOLERANCE_SECONDS = 0.1
 """Codecs pad, and manifests round, by less than this."""
@@ -36,6 +36,10 @@ class Utterance:
     label: str | None = None
     speaker: str | None = None
     language: str | None = None
+    script: tuple[tuple[str, str], ...] = ()
+    """Each speaker and their part of `text`, where the transcript names them."""
+    has_separate_voices: bool = field(default=False, init=False, compare=False, repr=False)
+    """Whether decoding it has shown that its channels hold different speech."""
     _duration: float | None = field(default=None, init=False, compare=False, repr=False)
     _repairs: Repairs | None = field(default=None, init=False, compare=False, repr=False)
 
@@ -74,9 +78,8 @@ class Utterance:
             if span > self._duration + TOLERANCE_SECONDS:
                 raise AudioError(f"{self.audio} is {span:.2f} s long, not {self._duration:g} s. Correct the manifest.")
             left, repairs = sample_count(self, sampling_rate), decoder.repairs
-            for block in convert(
-                decoder.blocks(self.offset or 0), sampling_rate, self.channel, str(self.audio), repairs
-            ):
+            blocks, alone = decoder.blocks(self.offset or 0), Alone()
+            for block in convert(blocks, sampling_rate, self.channel, str(self.audio), repairs, alone):
                 yield block[:left]
                 if (left := left - len(block)) <= 0:
                     break
@@ -85,7 +88,7 @@ class Utterance:
                 repairs[TRUNCATED if self.offset is None else LOST] = (
                     f"ends after {self._duration - missing:.2f} s of the {self._duration:.2f} s stated."
                 )
-            self._repairs = repairs or None
+            self._repairs, self.has_separate_voices = repairs or None, alone.shows_separate_voices
 
     def open(self) -> AbstractContextManager[Decoder]:
         return open_audio(self.audio, self.audio) if isinstance(self.audio, str) else self.audio.open()

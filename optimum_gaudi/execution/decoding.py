@@ -15,7 +15,7 @@ from ..models.whisper.prompts import DETECT
 from .plan import ExecutionPlan
 from .runner import Runner
 
-STEPS_PER_READ = 8
+STEPS_PER_READ, MOST_SPANS = 8, 15
 # Whole vectors, so that the order of a row's sums does not depend on how long its neighbours are.
 _POSITIONS_AT_A_TIME = 32
 
@@ -47,11 +47,17 @@ class Slot:
         """`[1, bins, frames]`."""
         self._batch.run("encode", self.index, features.to(self._batch.state.model.dtype))
 
+    def detect(self, start: int, spans: Sequence[tuple[int, int]] = ()) -> Tensor:
+        """Scores `[1 + N, V]` of the languages: in the whole window, and in each of `spans` of its frames."""
+        batch, whole = self._batch, (0, self._batch.state.model.config.max_source_positions)
+        rows = torch.tensor([whole, *spans, *[whole] * (MOST_SPANS - len(spans)) * batch.is_static], dtype=torch.int32)
+        return batch.read(batch.run("detect", self.index, torch.tensor([[start]]), rows))[: 1 + len(spans)]
+
     def with_language(self, prompt: Sequence[int], among: Sequence[int] = ()) -> list[int]:
         """`prompt`, with what the window sounds like in the place of DETECT: one of the tokens `among`, or any."""
         if DETECT not in prompt:
             return list(prompt)
-        scores = self._batch.read(self._batch.run("detect", self.index, torch.tensor([prompt[:1]]))).numpy()[0]
+        scores = self.detect(prompt[0]).numpy()[0]
         language = max(among, key=scores.__getitem__) if among else int(scores.argmax())
         return [language if token == DETECT else token for token in prompt]
 
@@ -68,18 +74,18 @@ class Batch:
 
     def __init__(self, runner: Runner, slots: int, beams: int, counts: Counts, no_speech: int | None = None) -> None:
         """`no_speech` is the token whose probability is reported."""
-        self._backend, self._is_static, self.counts = runner.backend, runner.plan.is_static, counts
+        self._backend, self.is_static, self.counts = runner.backend, runner.plan.is_static, counts
         kind = runner.backend.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         model = runner.prepare(autocast)
-        make, settings = model.decoding_state, (slots, beams, autocast, no_speech, self._is_static)
+        make, settings = model.decoding_state, (slots, beams, autocast, no_speech, self.is_static)
         self.state, *graphs = runner.stateful(
             (*settings, make.constants_of(model)), lambda: make(model, *settings), *make.GRAPHS
         )
         self.state.model, self._graphs = model, dict(zip(make.GRAPHS, graphs, strict=True))
         self.state.rules.load(model.generation_config)
         self._size, self._busy = slots, dict[int, Slot]()
-        self._steps_per_read = 1 if kind == "cpu" and not self._is_static else STEPS_PER_READ
+        self._steps_per_read = 1 if kind == "cpu" and not self.is_static else STEPS_PER_READ
 
     @property
     def has_room(self) -> bool:
@@ -102,7 +108,7 @@ class Batch:
 
     def advance(self) -> None:
         """Take some steps, and let each task whose text has ended go on."""
-        if not self._is_static:
+        if not self.is_static:
             self._narrow()
         for _ in range(self._steps_per_read):
             report = self.run("step", None)
@@ -138,7 +144,7 @@ class Batch:
         return tensor.cpu()
 
     def padded(self, tokens: Sequence[int], length: int) -> Tensor:
-        return torch.tensor([[*tokens, *[0] * (length - len(tokens)) * self._is_static]])
+        return torch.tensor([[*tokens, *[0] * (length - len(tokens)) * self.is_static]])
 
     def _resume(self, slot: Slot, written: Any) -> None:
         try:

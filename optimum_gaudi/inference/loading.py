@@ -98,7 +98,7 @@ class Model:
         """It gives a CTC model's emissions, or if it `aligns` the times of each clip's text."""
         if self.recognizer_kind != CTC or not isinstance(ctc := self.recognizer(), CTCPipeline):
             raise UsageError(f"{self.checkpoint.name} has no CTC head. Choose a model such as wav2vec2.")
-        ctc.instead = Aligner(ctc.decode.spelling, ctc.decode.frame_seconds) if aligns else lambda _, same: same
+        ctc.instead = Aligner(ctc.decode.spelling, ctc.decode.frame_seconds).checked if aligns else lambda _, same: same
         return ctc
 
     def classifier(self, top_k: int) -> VectorPipeline:

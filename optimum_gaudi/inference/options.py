@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import UsageError
@@ -21,6 +22,8 @@ CTC, WHISPER, ALIGN, VECTORS = "a CTC model", "Whisper", "align", "a model that 
 TEXT, ENCODERS = (CTC, WHISPER), (CTC, ALIGN, VECTORS)
 EVERY_KIND = (*TEXT, ALIGN, VECTORS)
 _FALLBACK, _MOST_TEMPERATURES = (0, 0.2, 0.4, 0.6, 0.8, 1), 20
+CHANNELS = "channels"
+"""For `speakers`: each channel is one."""
 _Options = TypeVar("_Options", bound="Options")
 
 
@@ -129,6 +132,11 @@ class DecodingOptions(Options):
     task: str | None = option(None, "Whisper: translate writes English", choices=["transcribe", "translate"])
     timestamps: bool = option(False, "Whisper: time the segments of short clips too, as subtitles do")
     word_timestamps: bool = option(False, "Whisper: time each word, as CTC models do")
+    subtitles: bool = option(False, None)
+    """Whether the result becomes cues, which take word times where the model has them."""
+    speakers: str | os.PathLike[str] | None = option(
+        None, "say who speaks: channels, or a diariser's RTTM file or a folder of them", (*TEXT, ALIGN)
+    )
     vad: bool = option(True, "Whisper: decode everything, also what is not speech", [WHISPER])
     temperature: float | Sequence[float] | None = option(
         None,
@@ -142,6 +150,7 @@ class DecodingOptions(Options):
     )
     prompt: str | None = option(None, "Whisper: text whose style and spellings to follow", [WHISPER], served=["prompt"])
     hotwords: Sequence[str] = option((), "names to expect", served=["keywords", "hotwords"], nargs="+", action="extend")
+    hotwords_file: str | os.PathLike[str] | None = option(None, "more of those, one per line", metavar="FILE")
     beam_size: int | None = option(
         None,
         "default: 1 for Whisper, and 32 with --lm or --hotwords",
@@ -169,11 +178,16 @@ class DecodingOptions(Options):
         """Checks the values, and gives each one form: a tuple for several, and None for an empty prompt."""
         super().__post_init__()
         hotwords, languages = _flat(self.hotwords), _flat(self.languages)
+        if self.hotwords_file is not None:
+            from ..data.text.files import read_lines
+
+            hotwords += read_lines(Path(self.hotwords_file).expanduser(), None)
         if not all(isinstance(each, str) for each in [self.prompt or "", self.language or "", *hotwords, *languages]):
             raise UsageError("The prompt, a hotword or a language is not text. Pass a string, or a list of strings.")
         phrases = (" ".join(part.split()) for each in hotwords for part in re.split(r"[,;\n\uff0c\u3001]", each))
         vars(self).update(
             hotwords=tuple(dict.fromkeys(filter(None, phrases))),
+            hotwords_file=None,
             languages=tuple(dict.fromkeys(each.strip() for each in languages)),
             prompt=self.prompt if (self.prompt or "").strip() else None,
         )
@@ -192,6 +206,13 @@ class DecodingOptions(Options):
         names_one = keywords.get("language") or keywords.get("languages")
         return Options.updated(replace(self, language=None, languages=()) if names_one else self, keywords)
 
+    def resolved(self, kind: str, warnings: list[str] | None = None) -> "DecodingOptions":
+        # Not for a client's hotwords, which must not show what files the server has.
+        for name in self.hotwords if warnings is None else ():
+            if re.search(r"[./]", name) and os.path.isfile(os.path.expanduser(name)):
+                raise UsageError(f"The hotword {name} is a file. To use its lines, name it with --hotwords_file.")
+        return Options.resolved(self, kind, warnings)
+
     @property
     def temperatures(self) -> list[float]:
         return _flat(self.temperature)
@@ -207,6 +228,15 @@ class RunOptions(Options):
     batch_size: int | None = option(None, "clips per batch; default: the device's best", EVERY_KIND, limits=(1, 65_536))
     graphs: bool = option(True, "on a card, use neither HPU graphs nor torch.compile", EVERY_KIND)
     cuda_graphs: bool = option(False, "on a GPU, pad to a few shapes and replay CUDA graphs", EVERY_KIND)
+
+
+@dataclass(frozen=True)
+class CueOptions(Options):
+    """The limits of subtitles. The defaults are those of broadcasters."""
+
+    max_line_width: int = option(42, "characters in a line of subtitles; default: 42", limits=(8, 200))
+    max_line_count: int = option(2, "lines in a subtitle; default: 2", limits=(1, 10))
+    max_cue_seconds: float = option(7.0, "how long one may stay; default: 7", limits=(1.0, 60.0))
 
 
 def _flat(value: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from ..data.corpora.corpus import ReadOptions
 from ..data.corpora.inputs import EACH, each_channel, gather_inputs
 from ..errors import UsageError
 from ..inference.loading import Model
-from ..inference.options import ALIGN, VECTORS, DecodingOptions, RunOptions, refuse_unknown
+from ..inference.options import ALIGN, VECTORS, CueOptions, DecodingOptions, RunOptions, refuse_unknown
 from .crew import Crew
 from .cuts import open_cuts
 from .destinations import format_of, open_arrays, open_formatted
@@ -38,18 +38,18 @@ def model_of(name: str | os.PathLike[str], flags: dict[str, Any]) -> Model:
 
 
 def transcribe(name: str, inputs: Any, output: Place, format: str | None = None, **flags: Any) -> dict[str, Any]:
+    model, limits = model_of(name, flags), CueOptions().updated(flags)
     if format_of(TRANSCRIPTS, format, path_of(output))[0] in SUBTITLES:
-        flags["timestamps"] = True
-    model = model_of(name, flags)
+        model = replace(model, options=replace(model.options, timestamps=True, subtitles=True))
     job = Job.of(model, model.recognizer_kind, Model.recognizer, None, job="transcribe")
-    return _run(job, inputs, [partial(open_formatted, TRANSCRIPTS, format, path_of(output))], **flags)
+    return _run(job, inputs, [partial(open_formatted, TRANSCRIPTS, format, path_of(output), limits)], **flags)
 
 
 def align(
     name: str, inputs: Any, output: Place, format: str | None = None, cut: Place = None, **flags: Any
 ) -> dict[str, Any]:
     job = Job.of(model_of(name, flags), ALIGN, methodcaller("emitter", aligns=True), "text", job="align")
-    outputs: list[Open] = [partial(open_formatted, ALIGNMENTS, format, path_of(output))]
+    outputs: list[Open] = [partial(open_formatted, ALIGNMENTS, format, path_of(output), CueOptions().updated(flags))]
     if folder := path_of(cut):
         outputs.append(partial(open_cuts, folder))
     return _run(job, inputs, outputs, folder, **flags)
@@ -59,7 +59,7 @@ def classify(name: str, inputs: Any, output: Place, format: str | None, top_k: i
     if top_k < 1:
         raise UsageError(f"--top_k is {top_k}. Set it to 1 or more.")
     job = Job.of(model_of(name, flags), VECTORS, methodcaller("classifier", top_k), None, job="classify", top_k=top_k)
-    return _run(job, inputs, [partial(open_formatted, LABELS, format, path_of(output))], **flags)
+    return _run(job, inputs, [partial(open_formatted, LABELS, format, path_of(output), CueOptions())], **flags)
 
 
 def embed(name: str, inputs: Any, output: Path, layer: int | None, pool: str | None, **flags: Any) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class _Cuts(Collected):
             if "file_name" in row:
                 (self._folder / "clips" / Path(row["file_name"]).name).unlink(missing_ok=True)
         inherited = {name: value for name in ("split", "speaker", "language") if (value := getattr(clip, name))}
-        for number, (text, start, end, confidence, problem) in enumerate(pieces_of(alignment), 1):
+        for number, (text, start, end, confidence, problem, speaker) in enumerate(pieces_of(alignment), 1):
             origin = {"source": str(clip.audio), "source_span": [start, end], "confidence": confidence}
             if problem or start is None or end is None:
                 row = {"id": clip.id, "audio": None, "split": clip.split, "problem": problem, "detail": text}
@@ -86,6 +86,6 @@ class _Cuts(Collected):
                 samples = load(clip.segment(start, end - start), _RATE).clip(-1, 1)
                 soundfile.write(content := io.BytesIO(), samples, _RATE, "PCM_16", format="FLAC")
                 replace_file(self._folder / (name := f"clips/{stem}-{number:05}.flac"), content.getvalue())
-                row = {"file_name": name, "text": text} | inherited
+                row = {"file_name": name, "text": text} | inherited | ({"speaker": speaker} if speaker else {})
             rows.append(row | origin | {"format": _FORMAT})
         return rows

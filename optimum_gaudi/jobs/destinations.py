@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from ..data.utterance import Utterance
 from ..errors import UsageError
 from ..files import check_writable_folder, refuse_to_overwrite, sole_writer
+from ..inference.options import CueOptions
 from .formats import SUBTITLES, TRANSCRIPTS, Kind, json_line
 from .journal import MANY_CLIPS, ONE_CLIP, Journal
 from .outputs import Files, Lines, Output, Printed, Several
@@ -55,13 +57,27 @@ def format_of(kind: Kind, format: str | None, path: Path | None) -> tuple[str, b
 
 @contextmanager
 def open_formatted(
-    kind: Kind, format: str | None, path: Path | None, clips: Sequence[Utterance], settings: Settings, overwrite: bool
+    kind: Kind,
+    format: str | None,
+    path: Path | None,
+    limits: CueOptions,
+    clips: Sequence[Utterance],
+    settings: Settings,
+    overwrite: bool,
 ) -> Iterator[Output]:
     format, is_file = format_of(kind, format, path)
     if format not in ("txt", "jsonl") and len(clips) > 1 and (is_file or (path is None and format != "ctm")):
         what = "subtitle" if format in SUBTITLES else format
         raise UsageError(f"Each of the {len(clips)} clips needs a {what} file of its own. Give --output a folder.")
     render, clips = partial(kind.render, format), clips if path is None else distinct(clips)
+    if format in SUBTITLES:
+        unchosen = [*settings.defaults, *filter(limits.is_default, vars(limits))]
+        render, settings = (
+            partial(render, limits=limits),
+            replace(settings.including(**vars(limits)), defaults=unchosen),
+        )
+    elif limits.given():
+        raise UsageError(f"--{next(iter(limits.given()))} is for subtitles. Add --format srt or vtt, or drop it.")
     if path is None:
         yield Printed(clips, render, sys.stdout)
     elif not is_file and format != "jsonl":

@@ -69,7 +69,7 @@ def drive(job: Job, output: Output, crew: Crew | None = None, failed: Sequence[F
     if (finished := len(output.clips) - len(output.todo) - len(output.spared)) > 0:
         logger.info("Skipping %d of %d clips, which %s already holds.", finished, len(output.clips), output.place)
     if outcome.warnings:
-        logger.warning("Those have %d warnings, such as: %s", len(outcome.warnings), outcome.warnings[0])
+        logger.warning("Warnings on those: %d, such as: %s", len(outcome.warnings), outcome.warnings[0])
     clips = _screened(clips, job.needs, outcome, is_all=len(clips) == len(output.clips))
     run = (crew or Crew()).share(job.model_name, partial(job.load, output.kept_options), clips) if clips else None
     try:
@@ -79,6 +79,8 @@ def drive(job: Job, output: Output, crew: Crew | None = None, failed: Sequence[F
                 _write_all(clips, run, output, outcome)
         except (KeyboardInterrupt, UsageError):
             output.end(is_finished=False)
+            if output.place:
+                logger.info("Stopped after %d clips. The same command goes on from there.", outcome.written)
             raise
         output.end(is_finished=True)
     except OSError as error:
@@ -87,6 +89,8 @@ def drive(job: Job, output: Output, crew: Crew | None = None, failed: Sequence[F
         raise UsageError(
             f"Cannot write {output.place} ({first_line(error)}). Run the command again to go on."
         ) from error
+    if output.place and outcome.written:
+        logger.info("Done with %d clips, %.1f min, for %s.", outcome.written, outcome.audio_seconds / 60, output.place)
     if output.spared:
         logger.error(
             "Not replaced, though the audio or the model has changed: %s. That may have been edited. "

@@ -1,13 +1,14 @@
 """A result as text, a JSON line, subtitles, Praat's TextGrid or NIST's CTM."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from ..data.utterance import Utterance
+from ..inference.options import CueOptions
 from ..inference.pipelines.vectors import Labels
-from ..inference.transcript import Transcript, Word
+from ..inference.transcript import Transcript, Word, join_segments
 from ..printable import printable
 from .subtitles import subtitles
 
@@ -19,8 +20,8 @@ class Kind(NamedTuple):
 
     name: str
     formats: tuple[str, ...]
-    render: Callable[[str, Utterance, str | None, Any], str]
-    """From the format, the clip, its name among others, and its result."""
+    render: Callable[..., str]
+    """From the format, the clip, its name among others, its result, and for subtitles their `limits`."""
 
 
 def as_line(row: Mapping[str, Any]) -> str:
@@ -32,14 +33,18 @@ def json_line(clip: Utterance, name: str | None, fields: Mapping[str, Any]) -> s
     return as_line({"id": name or clip.id, "audio": str(clip.audio), **part, **fields})
 
 
-def render(format: str, clip: Utterance, name: str | None, transcript: Transcript) -> str:
+def render(
+    format: str, clip: Utterance, name: str | None, transcript: Transcript, limits: CueOptions | None = None
+) -> str:
     """One clip's whole output. A line of text starts with `name` if there is one."""
     if format == "jsonl":
         return json_line(clip, name, transcript.to_row())
     if format == "txt":
-        text = " ".join(transcript.text.splitlines())
-        return printable(text if name is None else f"{name}\t{text}") + "\n"
-    return subtitles(transcript, format, clip.offset or 0)
+        turns = groupby(transcript.segments or (), lambda segment: segment.speaker)
+        texts = [f"{who}: {join_segments(each.text for each in turn)}" for who, turn in turns if who]
+        lines = [printable(" ".join(text.splitlines())) for text in texts or [transcript.text]]
+        return ("\n".join(lines) if name is None else f"{printable(name)}\t{' '.join(lines)}") + "\n"
+    return subtitles(transcript, format, clip.offset or 0, limits)
 
 
 def _render_labels(format: str, clip: Utterance, name: str | None, labels: Labels) -> str:
@@ -52,17 +57,15 @@ def _render_labels(format: str, clip: Utterance, name: str | None, labels: Label
     return printable("\t".join(cells if name is None else [name, *cells])) + "\n"
 
 
-def _render_alignment(format: str, clip: Utterance, name: str | None, alignment: Transcript) -> str:
-    """Only JSON lines count from the clip's start. The others are for the whole recording."""
-    if format == "jsonl":
-        return render(format, clip, name, alignment)
-    if format in SUBTITLES:
-        return render(format, clip, name, replace(alignment, words=tuple(_shown(alignment))))
-    shift = clip.offset or 0
-    timed = [word for word in alignment.words if word.start is not None]
-    words = [word._replace(start=round(shift + word.start, 3), end=round(shift + word.end, 3)) for word in timed]
+def _render_alignment(
+    format: str, clip: Utterance, name: str | None, alignment: Transcript, limits: CueOptions | None = None
+) -> str:
+    """CTM names the clip, so it counts from the clip's start. A TextGrid and subtitles count from the recording's."""
+    if format == "jsonl" or format in SUBTITLES:
+        return render(format, clip, name, alignment, limits)
+    words = [word for word in alignment.words if word.start is not None]
     if format == "textgrid":
-        return _textgrid(words, shift, round(shift + alignment.duration, 3))
+        return _textgrid(words, clip.offset or 0, alignment.duration)
     head = f"{'_'.join((name or clip.id).split())} {1 + (clip.channel or 0)}"
     return "".join(
         printable(f"{head} {w.start:.3f} {w.end - w.start:.3f} {w.word} {w.confidence:.3f}") + "\n" for w in words
@@ -74,31 +77,20 @@ LABELS = Kind("labels", ("jsonl", "txt"), _render_labels)
 ALIGNMENTS = Kind("alignments", ("jsonl", *SUBTITLES, "textgrid", "ctm"), _render_alignment)
 
 
-def _shown(alignment: Transcript) -> Iterator[Word]:
-    """Words that were never said are not. Marks and numerals without a time stay with the word before, or after."""
-    before, waiting = None, list[Word]()
-    for word in alignment.words:
-        if word.start is not None:
-            yield from (each._replace(start=word.start, end=word.start) for each in waiting)
-            yield (before := word)
-            waiting = []
-        elif any(map(str.isalpha, word.word)):
-            before, waiting = None, []
-        elif before:
-            yield word._replace(start=before.end, end=before.end)
-        else:
-            waiting.append(word)
-
-
-def _textgrid(words: list[Word], start: float, end: float) -> str:
-    intervals, reached = [], start
-    for word in [*words, Word("", end, end, 0)]:
-        intervals += [(reached, word.start, ""), (word.start, word.end, printable(word.word).replace('"', '""'))]
-        reached = word.end
-    intervals = [each for each in intervals if each[0] < each[1]]
+def _textgrid(words: list[Word], offset: float, duration: float) -> str:
+    """A tier of words, and one of speakers where those are known."""
+    start, end = round(offset, 3), round(offset + duration, 3)
+    tiers = {"words": [word.word for word in words], "speakers": [word.speaker or "" for word in words]}
+    tiers = {name: texts for name, texts in tiers.items() if name == "words" or any(texts)}
+    edges = [start, *(min(round(offset + time, 3), end) for word in words for time in word[1:3]), end]
     extent = [f"xmin = {start}", f"xmax = {end}"]
-    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', "", *extent, "tiers? <exists>", "size = 1"]
-    tier = ['class = "IntervalTier"', 'name = "words"', *extent, f"intervals: size = {len(intervals)}"]
-    for number, (first, last, text) in enumerate(intervals, 1):
-        tier += [f"intervals [{number}]:", f"    xmin = {first}", f"    xmax = {last}", f'    text = "{text}"']
-    return "\n".join([*lines, "item []:", "    item [1]:", *(f"        {line}" for line in tier), ""])
+    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', "", *extent, "tiers? <exists>"]
+    lines += [f"size = {len(tiers)}", "item []:"]
+    for position, (name, texts) in enumerate(tiers.items(), 1):
+        labels = ["", *(each for text in texts for each in (printable(text).replace('"', '""'), ""))]
+        intervals = [(*span, text) for span, text in zip(pairwise(edges), labels, strict=True) if span[0] < span[1]]
+        tier = ['class = "IntervalTier"', f'name = "{name}"', *extent, f"intervals: size = {len(intervals)}"]
+        for number, (first, last, text) in enumerate(intervals, 1):
+            tier += [f"intervals [{number}]:", f"    xmin = {first}", f"    xmax = {last}", f'    text = "{text}"']
+        lines += [f"    item [{position}]:", *(f"        {line}" for line in tier)]
+    return "\n".join([*lines, ""])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -38,7 +39,7 @@ class Entry:
     output: str | None = None
     """The digest of what was written. None if that is not known, and so may have been edited."""
     text: str | None = None
-    """The digest of the transcript that was aligned or scored."""
+    """The digest of the transcript that was aligned or scored, and of the speakers' turns."""
     warnings: Sequence[str] = ()
     result: Any = None
     """Where the output is written only at the end, what it needs of this clip."""
@@ -67,9 +68,9 @@ class Journal:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise _damaged(path) from error
         if difference and not overwrite:
-            raise UsageError(
-                f"The results in {path.parent} were made with {difference}. Write elsewhere, or add --overwrite."
-            )
+            name = re.sub(r"^\.|(\.\d+)?\.journal$", "", path.name)
+            output = path.with_name(name) if "." in name else f"The {name} output in {path.parent}"
+            raise UsageError(f"{output} was made with {difference}. Write elsewhere, or add --overwrite to replace it.")
         self.last_name = entries[-1].name if entries else None
         self.entries = {entry.name: entry for entry in entries}
         for entry in self.entries.values():
@@ -89,7 +90,7 @@ class Journal:
         """Whether the clip was begun with these settings, and is still the same."""
         if (entry := self.entry_of(clip)) is None or entry.audio is None or entry.language != self._language_of(clip):
             return False
-        if entry.text != self._text_of(clip):
+        if entry.text != self._settings.text_digest(clip):
             return False
         if (digest := self._digests.of(clip.audio)) is not None and entry.audio in (digest, ""):
             entry.place, entry.relative = place_of(clip), self._relative(clip)
@@ -108,7 +109,9 @@ class Journal:
         version = version_of(clip.audio)
         audio = self._digests.of(clip.audio) if version == self._versions[id(clip)] else None  # It changed meanwhile.
         where, inputs = (place_of(clip), self._relative(clip), part_of(clip)), (version, audio, self._language_of(clip))
-        self.entries[name] = entry = Entry(name, *where, *inputs, output, self._text_of(clip), warnings, result)
+        self.entries[name] = entry = Entry(
+            name, *where, *inputs, output, self._settings.text_digest(clip), warnings, result
+        )
         self._append(vars(entry))
 
     def claim(self, path: Path) -> None:
@@ -131,9 +134,6 @@ class Journal:
 
     def _language_of(self, clip: Utterance) -> str | None:
         return clip.language if self._settings.values.get("row_languages") else None
-
-    def _text_of(self, clip: Utterance) -> str | None:
-        return digest_of_all([ascii(clip.text)]) if self._settings.reads_text else None
 
     def _relative(self, clip: Utterance) -> str | None:
         with suppress(ValueError):  # On another drive.

@@ -3,15 +3,20 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..checkpoints import Checkpoint
-from ..checkpoints.identity import file_digest
+from ..checkpoints.identity import digest_of_all, file_digest
+from ..data.audio.decoders import AudioError
+from ..data.rttm import Diarization
+from ..data.utterance import Utterance
+from ..errors import UsageError
 from ..execution.precision_choice import FLOATING_POINT
 from ..inference.loading import Model
-from ..inference.options import DecodingOptions
+from ..inference.options import ALIGN, CHANNELS, DecodingOptions
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Settings:
     defaults: Sequence[str]
     """The names of those that the user did not choose."""
     reads_text: bool
+    diarization: Diarization | None
 
     @classmethod
     def of(cls, model: Model, used: DecodingOptions, kind: str, reads_text: bool, own: Any) -> "Settings":
@@ -30,22 +36,39 @@ class Settings:
         values |= {"precision": model.precision(kind).identity(), **{name: getattr(used, name) for name in names}}
         if used.lm is not None:
             values["lm"] = f"digest {file_digest(str(used.lm))}" if os.access(used.lm, os.R_OK) else None
-        defaults = list(filter(model.options.is_default, names))
-        return cls(model.checkpoint, json.loads(json.dumps(values, default=float)), defaults, reads_text)
+        diarization = None if used.speakers is None or used.speakers == CHANNELS else Diarization(used.speakers)
+        if used.speakers == CHANNELS and kind == ALIGN:
+            raise UsageError("One transcript cannot be aligned channel by channel. Give --speakers an RTTM file.")
+        values |= {"speakers": "from RTTM"} if diarization else {}
+        defaults = [name for name in names if model.options.is_default(name) or not used.declared()[name].help]
+        return cls(model.checkpoint, json.loads(json.dumps(values, default=float)), defaults, reads_text, diarization)
+
+    def text_digest(self, clip: Utterance) -> str | None:
+        """Of what a clip's result depends on beside its audio: its transcript, and its speakers' turns."""
+        parts = [ascii(clip.text), *map(ascii, clip.script)] if self.reads_text else []
+        with suppress(AudioError):  # The clip will fail.
+            parts += (
+                [ascii(self.diarization.turns_of(clip.id, str(clip.audio), clip.offset))] if self.diarization else []
+            )
+        return digest_of_all(parts) if parts else None
 
     def including(self, **more: Any) -> "Settings":
         return replace(self, values={**self.values, **more})
 
     def changed_defaults(self, before: Mapping[str, Any], defaults_before: Sequence[str]) -> dict[str, Any]:
         """The options that neither run chose, where the earlier one used another value. A job goes on with those."""
-        unchosen = (name for name in self.defaults if name in defaults_before and name in before)
+        unchosen = (
+            name
+            for name in self.defaults
+            if name in defaults_before and name in before and name in DecodingOptions.declared()
+        )
         return {name: before[name] for name in unchosen if before[name] != self.values[name]}
 
     def difference(self, before: Mapping[str, Any]) -> str | None:
         """An option that `before` lacks was added later, or was left to its default in a journal of format 1 or 2."""
         for name, value in self.values.items():
             if name != "model" and before.get(name) != value and (name in before or name not in self.defaults):
-                return f"another {name} ({before.get(name, 'the default')})"
+                return f"another {name} ({'the default' if before.get(name) is None else before[name]})"
         return None
 
 

@@ -1,105 +1,80 @@
-"""A transcript as cues, and those as SRT or WebVTT."""
+"""Cues as SRT or WebVTT, and `subtitles`, which makes those of saved results."""
 
 import html
-import textwrap
-from collections.abc import Sequence
-from typing import NamedTuple
+import json
+from pathlib import Path
+from typing import Any
 
-import regex
-
-from ..data.text.spelling import UNSPACED
-from ..inference.transcript import Segment, Transcript, Word, as_written
+from ..data.corpora.inputs import Names
+from ..data.rttm import Diarization
+from ..data.text.files import read_lines
+from ..errors import UsageError, first_line
+from ..files import check_writable_folder, encoded, refuse_to_overwrite, replace_file
+from ..inference.options import CHANNELS, CueOptions
+from ..inference.speakers import with_turns
+from ..inference.transcript import Transcript
+from ..log import logger
 from ..printable import printable
+from .cues import cues
+from .outputs import file_stem
 
-# The usual broadcast limits.
-_LINE_CHARACTERS, _MAX_CUE_SECONDS, _MIN_CUE_SECONDS = 42, 7.0, 1.0
-_PAUSE_SECONDS = 1.0
-_WORD = regex.compile(rf"\s*(?:{UNSPACED}[\p{{M}}\p{{P}}]*|(?:(?!{UNSPACED})\S)+)")
 # SRT has no escapes, so what players take for markup becomes a look-alike.
 _SRT_SAFE = str.maketrans("<>{}", "\u2039\u203a\uff5b\uff5d")
 
 
-class Cue(NamedTuple):
-    start: float
-    end: float
-    lines: list[str]
-
-
-def subtitles(transcript: Transcript, format: str, shift: float) -> str:
+def subtitles(transcript: Transcript, format: str, shift: float, limits: CueOptions | None) -> str:
     """`shift` is where the clip starts in its recording."""
     blocks = ["WEBVTT\n"] if format == "vtt" else []
-    for number, cue in enumerate(cues(transcript), 1):
-        times = f"{_clock(shift + cue.start)} --> {_clock(shift + cue.end)}"
-        text = "\n".join(map(printable, cue.lines))
+    for number, cue in enumerate(cues(transcript, limits, names_speakers=format == "srt"), 1):
+        times, text = f"{_clock(shift + cue.start)} --> {_clock(shift + cue.end)}", "\n".join(cue.lines)
         if format == "srt":
             blocks.append(f"{number}\n{times.replace('.', ',')}\n{text.translate(_SRT_SAFE)}\n")
         else:
-            blocks.append(f"{times}\n{html.escape(text, quote=False)}\n")
+            voice = f"<v {html.escape(printable(cue.speaker), quote=False)}>" if cue.speaker else ""
+            blocks.append(f"{times}\n{voice}{html.escape(text, quote=False)}\n")
     return "\n".join(blocks)
-
-
-def cues(transcript: Transcript) -> list[Cue]:
-    """At most two lines and 7 s each, broken at pauses, and shown for a second where there is room."""
-    runs = [as_written(transcript)] if transcript.words else map(_spread, transcript.segments or ())
-    groups = [group for words in runs for group in _grouped(words)]
-    limits = [group[0].start for group in groups[1:]] + [transcript.duration]
-    return [
-        Cue(group[0].start, max(group[-1].end, min(group[0].start + _MIN_CUE_SECONDS, limit)), _lines(group))
-        for group, limit in zip(groups, limits, strict=False)
-    ]
-
-
-def _grouped(words: Sequence[Word]) -> list[Sequence[Word]]:
-    groups, first = [], 0
-    while first < len(words):
-        end = first + 1
-        while end < len(words) and not _is_pause(words, end) and _fits(words[first : end + 1]):
-            end += 1
-        if end < len(words) and not _is_pause(words, end):  # It is full: end it at the best break in its second half.
-            end = max(range(end, (first + end) // 2, -1), key=lambda index: _strength_of_break(words, index))
-        groups.append(words[first:end])
-        first = end
-    return groups
-
-
-def _spread(segment: Segment) -> list[Word]:
-    """Words at the times that their letters suggest. Good enough to divide a long segment into cues."""
-    pace = (segment.end - segment.start) / max(len(segment.text), 1)
-    return [
-        Word(
-            match[0],
-            segment.start + pace * (match.end() - len(match[0].lstrip())),
-            segment.start + pace * match.end(),
-            1.0,
-        )
-        for match in _WORD.finditer(segment.text)
-    ]
-
-
-def _is_pause(words: Sequence[Word], index: int) -> bool:
-    return words[index].start - words[index - 1].end >= _PAUSE_SECONDS
-
-
-def _strength_of_break(words: Sequence[Word], index: int) -> float:
-    ending = words[index - 1].word[-1:]
-    return words[index].start - words[index - 1].end + (ending in ".?!\u3002") + 0.3 * (ending in ",;:\u3001")
-
-
-def _fits(words: Sequence[Word]) -> bool:
-    return words[-1].end - words[0].start <= _MAX_CUE_SECONDS and len(_lines(words)) <= 2
-
-
-def _lines(words: Sequence[Word]) -> list[str]:
-    """Two lines are made about equally long."""
-    text = " ".join("".join(word.word for word in words).split())
-    widths = range(min(len(text) // 2, _LINE_CHARACTERS), _LINE_CHARACTERS) if len(text) > _LINE_CHARACTERS else ()
-    options = (textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=" " not in text) for width in widths)
-    balanced = next(
-        (lines for lines in options if len(lines) == 2 and len(max(lines, key=len)) <= _LINE_CHARACTERS), None
-    )
-    return balanced or textwrap.wrap(text, _LINE_CHARACTERS, break_on_hyphens=False)
 
 
 def _clock(seconds: float) -> str:
     minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
     return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
+
+
+def write_subtitles(
+    results: Path, folder: Path, format: str, limits: CueOptions, speakers: str | None, overwrite: bool
+) -> int:
+    """A file for each line of `results`. Returns how many got none. A file that has this content already is no loss."""
+    if speakers == CHANNELS:
+        raise UsageError("Saved results have no channels. Add --speakers channels to transcribe, or name an RTTM here.")
+    if folder.suffix.lower() in (".srt", ".vtt") and not folder.is_dir():
+        raise UsageError(f"--output is {folder}, but each line gets a file of its own. Name a folder.")
+    check_writable_folder(folder, "--output")
+    diarization, names, failures = Diarization(speakers) if speakers else None, Names(), 0
+    lines = [(number, line) for number, line in enumerate(read_lines(results, "utf-8"), 1) if line.strip()]
+    for number, line in lines:
+        try:
+            row = json.loads(line)
+            path = folder / f"{names.new(file_stem(str(row['id'])))}.{format}"
+            content = encoded(subtitles(_transcript_in(row, diarization), format, row.get("offset") or 0, limits))
+            if not (overwrite or (path.is_file() and path.read_bytes() == content)):
+                refuse_to_overwrite(path)
+            folder.mkdir(parents=True, exist_ok=True)
+            replace_file(path, content)
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, OSError) as error:
+            cause = f"It is no result of transcribe or align with --format jsonl ({first_line(error)})."
+            logger.error(
+                "Line %d of %s: %s", number, results, error if isinstance(error, UsageError | OSError) else cause
+            )
+            failures += 1
+    if not lines:
+        raise UsageError(f"{results} is empty. Name what transcribe wrote with --format jsonl.")
+    logger.info("Wrote %d of %d files to %s.", len(lines) - failures, len(lines), folder)
+    return failures
+
+
+def _transcript_in(row: Any, diarization: Diarization | None) -> Transcript:
+    if (transcript := Transcript.from_row(row)).text.strip() and not (transcript.words or transcript.segments):
+        raise UsageError("Its text has no times. Make the file with transcribe or align, not evaluate.")
+    if diarization is None:
+        return transcript
+    return with_turns(transcript, diarization.turns_of(row["id"], row.get("audio") or row["id"], row.get("offset")))

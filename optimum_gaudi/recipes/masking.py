@@ -19,4 +19,4 @@ def spare_short_clips(config: Any, clips: Clips, frontend: Frontend) -> None:
     (frames,) = frontend.count_frames([int(median(sample_count(clip, frontend.sampling_rate) for clip in clips.train))])
     if forced > _MOST_FORCED_SHARE * frames:
         config.mask_time_min_masks = 0
-        logger.info("The clips are short, so they get only the masks of --mask_time_prob, and no least number.")
+        logger.info("The clips are short, so SpecAugment masks only the share of them that --mask_time_prob gives.")

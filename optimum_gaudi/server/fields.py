@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from ..errors import some_of
-from ..inference.options import DecodingOptions
+from ..inference.options import CHANNELS, DecodingOptions
 from .errors import APIError
 
-_FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
+_FORMATS = ("json", "text", "srt", "vtt", "verbose_json", "diarized_json")
 _OPTIONS = {name: option for name, option in DecodingOptions.declared().items() if option.served}
 _FIELDS = {"timestamp_granularities": True, "response_format": False, "stream": False, "chunking_strategy": False}
 _FIELDS |= {each: getattr(DecodingOptions, name) == () for name in _OPTIONS for each in _OPTIONS[name].served}
 """Each that is honoured, and whether it is a list."""
 _WITHOUT_EFFECT = ("model", "user", "file")
 _OPEA_FIELDS = ("language", "prompt", "model")
-_NO_SPEAKERS = "This server does not tell speakers apart."
+_NO_SPEAKERS = "This server tells speakers apart by their channels only, and calls them A, B and so on."
 _WHY_NOT = {
     "include": "This server gives no log probabilities of tokens. verbose_json has those of segments.",
     "known_speaker_names": _NO_SPEAKERS,
@@ -48,7 +48,7 @@ class Fields:
         format = _choice(given, "response_format", _FORMATS)
         streams = _choice(given, "stream", ("false", "true")) == "true"
         _choice(given, "chunking_strategy", ("auto",))
-        if streams and format not in ("json", "text"):
+        if streams and format not in ("json", "text", "diarized_json"):
             raise APIError(f"A stream is plain text, not {format}. Drop stream or response_format.", "stream")
         grains = set(given[name := "timestamp_granularities"])
         if grains - {"word", "segment"}:
@@ -60,6 +60,8 @@ class Fields:
             options["word_timestamps"] = True
         if format in ("srt", "vtt"):
             options["timestamps"] = True
+        if format == "diarized_json":
+            options["speakers"] = CHANNELS
         return cls(options, format, streams, wants_words, grains != {"word"}, is_translation)
 
 
@@ -123,6 +125,5 @@ def _grouped(fields: Iterable[tuple[str, Any]]) -> dict[str, list[str]]:
 def _choice(given: dict[str, list[str]], name: str, choices: tuple[str, ...]) -> str:
     """The first is the default."""
     if (value := given[name][0].strip().lower() if given[name] else choices[0]) not in choices:
-        cause = _NO_SPEAKERS if value == "diarized_json" else f"{name} cannot be {value[:50]!r}."
-        raise APIError(f"{cause} Choose {', '.join(choices)}.", name)
+        raise APIError(f"{name} cannot be {value[:50]!r}. Choose {', '.join(choices)}.", name)
     return value

@@ -11,10 +11,11 @@ from starlette.responses import JSONResponse, Response
 
 from ..data.text.spelling import join_words
 from ..data.utterance import Utterance
+from ..inference.options import WHISPER, CueOptions
 from ..inference.pipelines.base import Recognizer
-from ..inference.transcript import ENDS_A_SENTENCE, Segment, Transcript, as_written
+from ..inference.transcript import Segment, Transcript, as_written, ends_a_sentence
+from ..jobs.cues import cues
 from ..jobs.formats import render
-from ..jobs.subtitles import cues
 from ..models.whisper.prompts import name_of_code
 from .fields import Fields
 
@@ -22,9 +23,11 @@ _OUTER_MARKS = regex.compile(r"^[\p{P}--[%#&@'\-]]+|[\p{P}--[%#&@']]+$", regex.V
 _NEUTRAL = {"temperature": 0.0, "avg_logprob": 0.0, "compression_ratio": 1.0, "no_speech_prob": 0.0}
 
 
-def reply(fields: Fields, clip: Utterance, transcript: Transcript, pipeline: Recognizer) -> Response:
+def reply(
+    fields: Fields, clip: Utterance, transcript: Transcript, pipeline: Recognizer, limits: CueOptions
+) -> Response:
     if fields.format in ("text", "srt", "vtt"):
-        text = render("txt" if fields.format == "text" else fields.format, clip, None, transcript)
+        text = render("txt" if fields.format == "text" else fields.format, clip, None, transcript, limits)
         return Response(
             text,
             headers=headers_for(transcript.warnings),
@@ -33,11 +36,22 @@ def reply(fields: Fields, clip: Utterance, transcript: Transcript, pipeline: Rec
     body: dict[str, Any] = {"text": transcript.text}
     if fields.format == "verbose_json":
         body |= _verbose(fields, transcript, pipeline)
+    elif fields.format == "diarized_json":
+        body |= {"task": "transcribe", "duration": transcript.duration, "segments": diarized(transcript)}
     elif transcript.language and not fields.is_translation:
-        body["languages"] = [{"code": transcript.language}]
+        codes = dict.fromkeys([transcript.language, *(segment.language for segment in transcript.segments or ())])
+        body["languages"] = [{"code": code} for code in codes]
     if not fields.is_translation:
         body["usage"] = {"type": "duration", "seconds": math.ceil(transcript.duration)}
     return JSONResponse(body | warnings_of(transcript), headers=headers_for(transcript.warnings))
+
+
+def diarized(transcript: Transcript) -> list[dict[str, Any]]:
+    return [
+        {"type": "transcript.text.segment", "id": f"seg_{number}", "text": each.text, "speaker": each.speaker}
+        | {"start": round(each.start, 3), "end": round(each.end, 3)}
+        for number, each in enumerate(transcript.segments or ())
+    ]
 
 
 def warnings_of(transcript: Transcript) -> dict[str, Sequence[str]]:
@@ -53,7 +67,7 @@ def event(body: dict[str, Any]) -> str:
 
 
 def _verbose(fields: Fields, transcript: Transcript, pipeline: Recognizer) -> dict[str, Any]:
-    is_english = pipeline.options.task == "translate" or (transcript.segments is not None and not transcript.language)
+    is_english = pipeline.options.task == "translate" or (pipeline.kind == WHISPER and not transcript.language)
     language = "en" if is_english else transcript.language or pipeline.language or "unknown"
     body: dict[str, Any] = {
         "task": pipeline.options.task or "transcribe",
@@ -91,7 +105,7 @@ def _segments(transcript: Transcript) -> Sequence[Segment]:
     starts = [
         index
         for index, (before, word) in enumerate(pairwise(words), 1)
-        if ENDS_A_SENTENCE.search(before.word) and word.start > before.end
+        if ends_a_sentence(before.word) and word.start > before.end
     ]
     runs = (words[first:end] for first, end in pairwise([0, *starts, len(words)]))
     return [Segment("".join(word.word for word in run).strip(), run[0].start, run[-1].end, **figures) for run in runs]

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
@@ -18,15 +19,19 @@ from ..data.audio.blocks import DAMAGED, TRUNCATED
 from ..data.audio.decoders import AudioError
 from ..data.audio.in_memory import InMemoryAudio
 from ..data.audio.tails import FileContent
+from ..data.audio.waveforms import Clip
 from ..data.utterance import Utterance
 from ..inference.engine.core import Engine
+from ..inference.options import CHANNELS
 from ..inference.pipelines.base import Recognizer
+from ..inference.speakers import channels_of, merged
 from ..inference.transcript import Transcript
+from ..jobs.formats import SUBTITLES
 from .admission import AdmissionMiddleware
 from .errors import APIError
 from .fields import Fields, opea_request
 from .metrics import Metrics
-from .replies import event, headers_for, reply, warnings_of
+from .replies import diarized, event, headers_for, reply, warnings_of
 from .settings import Settings
 
 _NAME = "the upload"
@@ -84,8 +89,10 @@ class Routes:
         first = await anext(events)  # The status waits for it, so that bad audio is a 400 in a stream too.
         if fields.streams:
             headers = {"cache-control": "no-cache", **headers_for([*clip.repairs.values(), *pipeline.warnings])}
-            return StreamingResponse(_stream(first, events), 200, headers, "text/event-stream")
-        return await asyncio.to_thread(reply, fields, clip, first, pipeline)
+            return StreamingResponse(
+                _stream(first, events, fields.format == "diarized_json"), 200, headers, "text/event-stream"
+            )
+        return await asyncio.to_thread(reply, fields, clip, first, pipeline, self._settings.cues)
 
     async def _opea(self, request: Request) -> Response:
         file = request.state.at_the_end.enter_context(SpooledTemporaryFile(_BYTES_IN_MEMORY))  # noqa: SIM115
@@ -107,7 +114,8 @@ class Routes:
             )
         if fields.format == "verbose_json" and fields.wants_segments and self.pipeline.has_word_times_for(clip):
             options["word_timestamps"] = True
-        return clip, self.pipeline.with_options(self.pipeline.given.updated(options), fields.warnings)
+        given = replace(self.pipeline.given.updated(options), subtitles=fields.format in SUBTITLES)
+        return clip, self.pipeline.with_options(given, fields.warnings)
 
     async def _events(self, http: Request, clip: Utterance, pipeline: Recognizer, streams: bool) -> AsyncIterator[Any]:
         """Deltas if it `streams`, and then the transcript."""
@@ -117,21 +125,31 @@ class Routes:
             with suppress(RuntimeError):  # The loop has ended.
                 loop.call_soon_threadsafe(events.put_nowait, item)
 
-        request = pipeline.request(clip)
-        request.on_outcome, request.on_delta = put, put if streams else None
-        http.state.at_the_end.callback(self.engine.abort, request)
-        self.engine.add(request)
-        while isinstance(result := await events.get(), str):
-            yield result
-        if not isinstance(result, Transcript):
-            raise APIError.of(result)
+        by_channel = pipeline.options.speakers == CHANNELS
+        requests = list(map(pipeline.request, await asyncio.to_thread(_channels, clip) if by_channel else [clip]))
+        for request in requests:
+            request.on_outcome, request.on_delta = put, put if streams and not by_channel else None
+            http.state.at_the_end.callback(self.engine.abort, request)
+            self.engine.add(request)
+        for _ in requests:
+            while isinstance(result := await events.get(), str):
+                yield result
+            if not isinstance(result, Transcript):
+                raise APIError.of(result)
+        if by_channel:
+            result = await asyncio.to_thread(merged, clip, [request.outcome for request in requests])
         if not result.text and (damage := clip.repairs.get(DAMAGED) or clip.repairs.get(TRUNCATED)):
             raise APIError(f"No words were found, and {damage}", "file")
-        self.metrics.note(request, result)
+        self.metrics.note(requests[0], result)
         yield result
 
 
-async def _stream(item: Any, events: AsyncIterator[Any]) -> AsyncIterator[str]:
+def _channels(clip: Utterance) -> list[Clip]:
+    """Each header is read here, and not in the event loop."""
+    return [channel for channel in channels_of(clip) if channel.duration is not None]
+
+
+async def _stream(item: Any, events: AsyncIterator[Any], is_diarized: bool) -> AsyncIterator[str]:
     sent = 0
     try:
         while isinstance(item, str):
@@ -140,7 +158,9 @@ async def _stream(item: Any, events: AsyncIterator[Any]) -> AsyncIterator[str]:
     except APIError as error:
         yield event(error.body())
         return
-    if rest := item.text[sent:]:
+    for segment in diarized(item) if is_diarized else ():
+        yield event(segment)
+    if not is_diarized and (rest := item.text[sent:]):
         yield event({"type": "transcript.text.delta", "delta": rest})
     yield event({"type": "transcript.text.done", "text": item.text} | warnings_of(item))
     yield "data: [DONE]\n\n"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..errors import UsageError
+from ..inference.options import CueOptions
 
 KEY_VARIABLE = "OPTIMUM_GAUDI_API_KEY"
 
@@ -28,6 +29,7 @@ class Settings:
     """Names under which a server without a key answers, beside addresses and names without a dot."""
     allowed_origins: Sequence[str] = ()
     """The sites whose pages may use it."""
+    cues: CueOptions = field(default_factory=CueOptions)
 
     def __post_init__(self) -> None:
         if not 0 <= self.port < 2**16:

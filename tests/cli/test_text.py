@@ -18,9 +18,10 @@ from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.execution.decoding import Slot
 from optimum_gaudi.inference.pipelines.ctc import decoding
 from optimum_gaudi.inference.pipelines.ctc.stitching import Frames
+from optimum_gaudi.inference.pipelines.whisper.pipeline import _WhisperStream
 from optimum_gaudi.inference.transcript import Segment, Transcript
+from optimum_gaudi.jobs.cues import cues
 from optimum_gaudi.jobs.formats import render
-from optimum_gaudi.jobs.subtitles import cues
 from optimum_gaudi.recipes.recipe import Recipe
 
 from ..helpers import TOKENS, finetune, finetune_command, tones, write_checkpoint
@@ -117,8 +118,9 @@ def test_a_long_unspaced_segment_loses_and_gains_nothing():
 @pytest.fixture
 def prompted(monkeypatch):
     """The language token of each row that is decoded."""
-    found, settle = [], Slot.with_language
+    found, settle, make = [], Slot.with_language, _WhisperStream.__init__
     monkeypatch.setattr(Slot, "with_language", lambda slot, prompt, *_: found.append(prompt[1]) or settle(slot, prompt))
+    monkeypatch.setattr(_WhisperStream, "__init__", lambda *a: make(*a) or found.append(a[0]._prompts.tokens[1]))
     return found
 
 

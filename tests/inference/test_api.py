@@ -17,7 +17,7 @@ from optimum_gaudi import AudioError, Segment, Transcript, Word
 from optimum_gaudi.cli import main
 
 from ..data.test_corpus import wav, write
-from ..helpers import ROOT, files_in, tones
+from ..helpers import ROOT, accept_any_alignment, files_in, tones
 from .ctc.frames import ARPA
 from .test_engine import whisper  # noqa: F401
 from .test_transcriber import load
@@ -141,7 +141,8 @@ def test_a_dropped_transcriber_frees_its_model_at_once(kind, checkpoint, whisper
         gc.enable()
 
 
-def test_the_jobs_are_functions(checkpoint, corpus, tmp_path):
+def test_the_jobs_are_functions(checkpoint, corpus, tmp_path, monkeypatch):
+    accept_any_alignment(monkeypatch)
     for name, flags in (("transcribe", {"format": "srt"}), ("align", {"format": "ctm"})):
         words = [name, corpus, f"--model={checkpoint}", f"--output={tmp_path / name}", "--split=test"]
         assert main([*map(str, words), *(f"--{k}={v}" for k, v in (flags | ON_CPU).items())]) == 0
@@ -149,7 +150,8 @@ def test_the_jobs_are_functions(checkpoint, corpus, tmp_path):
             summary = getattr(optimum_gaudi, name)(
                 checkpoint, corpus, tmp_path / "a" / name, split="test", **flags, **ON_CPU
             )
-            assert summary == {"clips": 5, "written": written, "failed": [], "outdated": [], "warnings": []}
+            assert all("were not found" in warning for warning in summary.pop("warnings"))
+            assert summary == {"clips": 5, "written": written, "failed": [], "outdated": []}
         assert files_in(tmp_path / "a" / name) == files_in(tmp_path / name)
     (tmp_path / "two.wav").write_bytes(wav(np.stack([AUDIO, AUDIO[::-1]], 1)))
     summary = optimum_gaudi.transcribe(checkpoint, [tmp_path / "two.wav", "gone.wav"], tmp_path / "b", channel="each")

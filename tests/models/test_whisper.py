@@ -152,7 +152,7 @@ def test_the_timestamp_rules_choose_as_stocks_processor_does(kinds, seed, lean):
     written = [FIRST_TIMESTAMP + 3 * index if kind == "time" else kind for index, kind in enumerate(kinds)]
     logits = torch.randn(1, FIRST_TIMESTAMP + 51, generator=torch.Generator().manual_seed(seed))
     logits[:, FIRST_TIMESTAMP:] += lean
-    rules = Rules(config, logits.shape[1], logits.device)
+    rules = Rules(config, logits.shape[1], range(FIRST_TIMESTAMP, logits.shape[1]), logits.device)
     rules.load(config)
     expected = WhisperTimeStampLogitsProcessor(config, begin_index=1)(torch.tensor([[END + 1, *written]]), logits)
     history = [[-1, -1, *written][-2:], [max(written, default=-1)], [len(written)], [True], [0]]

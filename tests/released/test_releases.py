@@ -24,6 +24,7 @@ from ..cli.test_safe_defaults import corpus_of
 from ..helpers import (
     RANDOMNESS,
     ROOT,
+    accept_any_alignment,
     assert_close,
     files_in,
     finetune,
@@ -190,7 +191,8 @@ def test_a_whisper_job_goes_on_with_the_decoding_that_it_began_with(stored, corp
     assert old[2:] == old[:2] != new
 
 
-def test_every_job_of_a692819_goes_on(checkpoint, tmp_path, caplog):
+def test_every_job_of_a692819_goes_on(checkpoint, tmp_path, caplog, monkeypatch):
+    accept_any_alignment(monkeypatch)
     stock_model(Wav2Vec2ForSequenceClassification).save_pretrained(labeller := write_checkpoint(tmp_path / "labeller"))
     data, whisper = (
         write_corpus(tmp_path / "data", ["ab", "cd", "da"], test_clips=0),
@@ -202,6 +204,7 @@ def test_every_job_of_a692819_goes_on(checkpoint, tmp_path, caplog):
         "srt": ["transcribe", "--model", checkpoint, "--format=srt", "--window_seconds=2", "--channel=0"],
         "b.txt": ["transcribe", "--model", whisper, "--no_vad", "--temperature", "0", "0.5", "--prompt=a"],
         "c.txt": ["transcribe", "--model", whisper, "--language=de", "--word_timestamps", "--beam_size=2"],
+        "vtt": ["transcribe", "--model", whisper, "--format=vtt", "--temperature=0"],
         "ctm": ["align", "--model", checkpoint, "--format=ctm"],
         "d.txt": ["classify", "--model", labeller, "--top_k=1"],
         "npy": ["embed", "--model", checkpoint, "--layer=1"],
@@ -222,7 +225,7 @@ def test_every_job_of_a692819_goes_on(checkpoint, tmp_path, caplog):
         assert main(words) == 0 and "Skipping 2 of 3 clips" in caplog.text and "goes on with" not in caplog.text, words
     assert main([*commands(tmp_path / "old")[2], "--language=de"]) == 2
     ended = files_in(tmp_path / "old")
-    assert all(ended[name].startswith(content) for name, content in begun.items()) and len(ended) == len(begun) + 3
+    assert all(ended[name].startswith(content) for name, content in begun.items()) and len(ended) == len(begun) + 4
     assert {ended[name].count(b"\n") for name in ("a.jsonl", "b.txt", "c.txt", "d.txt", "npy/index.jsonl")} == {3}
 
 

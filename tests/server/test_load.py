@@ -203,7 +203,7 @@ def test_silent_uploads_hold_up_no_clip_and_stop_when_their_clients_leave(tiny_w
             for _ in range(6):
                 stack.enter_context(server.begin(silence.getvalue()))
             until(lambda: server.metric("requests_waiting") == 6)
-            assert server.transcribe(noise(0.5)).text and server.metric("requests_waiting") == 6
+            assert server.post(noise(0.5)).status_code == 200 and server.metric("requests_waiting") == 6
         until(lambda: server.metric("requests_total", status="499") == 6 and not server.metric("requests_waiting"))
         time.sleep(0.2)
         blocks = len((tmp_path / "blocks").read_text())

@@ -1,14 +1,18 @@
 """OpenAI's client against a server process. The oracle for each text is the `transcribe` command."""
 
 import base64
+import io
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import openai
 import pytest
+import soundfile
 from openai.types import Model
 from openai.types.audio import (
     Transcription,
+    TranscriptionDiarized,
     TranscriptionTextDeltaEvent,
     TranscriptionTextDoneEvent,
     TranscriptionVerbose,
@@ -187,7 +191,7 @@ def test_models(ctc, checkpoint):
     ("kind", "fields", "cause"),
     [
         ("ctc", {"route": "/v1/audio/translations"}, "cannot translate"),
-        ("ctc", {"response_format": "diarized_json"}, "speakers apart"),
+        ("ctc", {"response_format": "diarized_json"}, "has one channel"),
         ("ctc", {"response_format": "xml"}, "cannot be 'xml'"),
         ("ctc", {"include[]": "logprobs"}, "no log probabilities"),
         ("ctc", {"seed": "1"}, "'seed' is not one"),
@@ -230,3 +234,18 @@ def test_malformed_requests_are_4xx_in_openais_shape(ctc):
 def test_a_repaired_upload_says_so(ctc):
     response = ctc.post(noise(3)[:50_000])
     assert response.json()["text"] and response.json()["warnings"] == json.loads(response.headers["x-audio-warnings"])
+
+
+@pytest.mark.parametrize("kind", ["ctc", pytest.param("whisper", marks=pytest.mark.slow)])
+def test_diarized_json_has_a_speaker_for_each_channel(kind, command, request):
+    channels = [soundfile.read(io.BytesIO(noise(1.5, seed)))[0] for seed in (0, 5)]
+    soundfile.write(file := io.BytesIO(), np.stack(channels, 1), 16_000, format="WAV")
+    server, row = (
+        request.getfixturevalue(kind),
+        json.loads(command(kind, file.getvalue(), "--format=jsonl", "--speakers=channels")),
+    )
+    body = server.raw(file.getvalue(), response_format="diarized_json", chunking_strategy="auto").text
+    result = TranscriptionDiarized.model_validate_json(body, strict=True)
+    assert [(x.speaker, x.text) for x in result.segments] == [(x["speaker"], x["text"]) for x in row["segments"]]
+    *segments, done = server.transcribe(file.getvalue(), response_format="diarized_json", stream=True)
+    assert {each.speaker for each in segments} == {"A", "B"} and done.text == result.text == row["text"]

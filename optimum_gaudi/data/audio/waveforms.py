@@ -1,6 +1,7 @@
 """Audio as the model takes it: mono float32 at its rate."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -23,6 +24,23 @@ _MAX_ARRAY_CHANNELS = 16
 _LOUDEST_FLOAT = 200
 # Unrelated channels keep all their power when they are added up, and opposite ones lose it.
 _CANCELLED_SHARE, _AUDIBLE_POWER, _FEWEST_SAMPLES = 0.05, 1e-8, 256
+# A channel has a voice of its own if it is above -45 dB, and 20 dB above the others, for a second in all.
+_VOICE_POWER, _DOMINANCE, _FEWEST_TENTHS = 3e-5, 100, 10
+
+
+class Alone(Counter[int]):
+    """For each channel, the tenths of a second in which only it has sound."""
+
+    def count(self, frames: Frames, rate: int) -> None:
+        if not self.shows_separate_voices:
+            tenths = frames[: len(frames) // (size := rate // 10) * size].reshape(-1, size, frames.shape[1])
+            powers = np.einsum("tij,tij->tj", tenths, tenths) / size
+            second, first = np.sort(powers, 1).T[-2:]
+            self.update(powers.argmax(1)[(first > _VOICE_POWER) & (first > _DOMINANCE * second)].tolist())
+
+    @property
+    def shows_separate_voices(self) -> bool:
+        return sum(tenths >= _FEWEST_TENTHS for tenths in self.values()) > 1
 
 
 class Clip(Protocol):
@@ -42,6 +60,11 @@ class Clip(Protocol):
         """The audio piece by piece, at most `sample_count` samples in all."""
 
 
+def name_of(clip: Clip) -> str:
+    """Its file, where it has one."""
+    return str(getattr(clip, "audio", clip.id))
+
+
 def sample_count(clip: Clip, sampling_rate: int) -> int:
     """The samples that `clip` decodes to, or one more. A damaged file has fewer."""
     return math.ceil(clip.duration * sampling_rate - 1e-4)
@@ -52,9 +75,9 @@ def load(clip: Clip, sampling_rate: int) -> Waveform:
 
 
 def convert(
-    blocks: Iterable[Block], target_rate: int, channel: int | None, name: str, repairs: Repairs
+    blocks: Iterable[Block], target_rate: int, channel: int | None, name: str, repairs: Repairs, alone: Alone
 ) -> Iterator[Waveform]:
-    """One channel of `blocks`, or by default their mean, resampled."""
+    """One channel of `blocks`, or by default their mean, resampled. For the mean, `alone` is kept up to date."""
     for rate, run in groupby(blocks, itemgetter(1)):
         check_format(rate, 1, name)
         resampler = None if rate == target_rate else soxr.ResampleStream(rate, target_rate, 1)
@@ -62,6 +85,8 @@ def convert(
             check_channel(channel, frames.shape[1], name)
             if not np.isfinite(frames if channel is None else frames[:, channel]).all():
                 raise AudioError(f"{name} holds NaN or infinite samples. Export the audio again, or leave it out.")
+            if channel is None and frames.shape[1] > 1:
+                alone.count(frames, rate)
             mono = _mixed(frames, repairs) if channel is None and frames.shape[1] > 1 else frames[:, channel or 0]
             yield mono if resampler is None else resampler.resample_chunk(np.ascontiguousarray(mono))
         if resampler is not None:
@@ -99,6 +124,7 @@ class ArrayClip:
     sampling_rate: int
     channel: int | None = None
     _repairs: Repairs = field(default_factory=dict)
+    _alone: Alone = field(default_factory=Alone, init=False)
 
     @classmethod
     def from_array(cls, id: str, array: Any, sampling_rate: int, channel: int | None = None) -> "ArrayClip":
@@ -143,10 +169,14 @@ class ArrayClip:
     def repairs(self) -> Repairs:
         return in_sentences(self._repairs, self.id)
 
+    @property
+    def has_separate_voices(self) -> bool:
+        return self._alone.shows_separate_voices
+
     def blocks(self, sampling_rate: int) -> Iterator[Waveform]:
         firsts = range(0, len(self.frames), BLOCK)
         pieces = (Block(self.frames[first : first + BLOCK], self.sampling_rate) for first in firsts)
-        return convert(pieces, sampling_rate, self.channel, self.id, self._repairs)
+        return convert(pieces, sampling_rate, self.channel, self.id, self._repairs, self._alone)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from ...errors import UsageError, first_line
 
 MOST_NGRAMS = 200_000_000
 _LONGEST_LINE, _MOST_TITLE_LINES = 10_000, 1000
+_FIELD = re.compile(rb"[^ \t\r\n]+")
 Context = tuple[int, ...]
 
 
@@ -58,7 +59,8 @@ class ArpaModel:
 
     def _rows(self, stream: Any) -> Iterator[list[bytes]]:
         for self._number, line in enumerate(iter(partial(stream.readline, _LONGEST_LINE), b""), 1):
-            if fields := line.split():
+            # KenLM divides at spaces and tabs only, so a word may be or hold any other white space.
+            if fields := _FIELD.findall(line) if b"\f" in line or b"\v" in line else line.split():
                 yield fields
 
     def _read(self, rows: Iterator[list[bytes]]) -> None:

@@ -2,25 +2,29 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from ...data.audio.decoders import AudioError
-from ...data.audio.waveforms import Clip, Waveform, sample_count
+from ...data.audio.waveforms import Clip, UnusableClip, Waveform, name_of, sample_count
 from ...data.batching.threads import decoding_threads
+from ...data.rttm import Diarization, Turn
 from ...execution.runner import Runner
 from ...log import logger
 from ...models.frontend import Frontend
 from ..engine.core import Engine
 from ..engine.request import Batcher, Request, Stream
-from ..options import DecodingOptions
+from ..options import CHANNELS, DecodingOptions
+from ..speakers import channels_of, merged, with_turns
 from ..transcript import Transcript
 
 Result = TypeVar("Result")
@@ -30,13 +34,22 @@ _Self = TypeVar("_Self", bound="Pipeline[Any]")
 class ClipStream(Stream):
     def __init__(self, clip: Clip, pipeline: "Pipeline[Any]") -> None:
         self.clip, self.rate, self.warnings = clip, pipeline.sampling_rate, [*pipeline.warnings]
+        self.turns: Sequence[Turn] = ()
 
     @abstractmethod
     def finish(self, samples: int) -> Any:
         """The result, a dataclass that has yet to get its `warnings`."""
 
     def result(self, samples: int) -> Any:
-        return replace(self.finish(samples), warnings=(*self.clip.repairs.values(), *self.warnings))
+        result = self.finish(samples)
+        if self.turns:
+            result = with_turns(result, self.turns)
+        elif isinstance(result, Transcript) and getattr(self.clip, "has_separate_voices", False):
+            name = name_of(self.clip)
+            self.warnings.append(
+                f"The channels of {name} hold different speech, and were mixed. Add --speakers channels."
+            )
+        return replace(result, warnings=(*self.clip.repairs.values(), *self.warnings, *result.warnings))
 
 
 class Pipeline(ABC, Generic[Result]):
@@ -51,6 +64,7 @@ class Pipeline(ABC, Generic[Result]):
     """The one that was asked for, or that the checkpoint names."""
     measure: Callable[[Any, Sequence[Clip]], object] | None = None
     """Is given the pipeline and the clips of each run first."""
+    _diarization: tuple[Any, Diarization | None] = None, None
 
     def __init__(self, runner: Runner, frontend: Frontend, options: DecodingOptions) -> None:
         self.runner, self.frontend, self.sampling_rate = runner, frontend, frontend.sampling_rate
@@ -64,9 +78,10 @@ class Pipeline(ABC, Generic[Result]):
         (other := copy(self))._set(options, warnings)
         return other
 
-    @abstractmethod
     def configure(self, warnings: list[str] | None) -> None:
         """Check `options`, and make what follows from them."""
+        if (place := self.options.speakers) != self._diarization[0]:
+            self._diarization = place, None if place is None or place == CHANNELS else Diarization(place)
 
     @abstractmethod
     def warm_up(self, clips: Sequence[Clip] | None, is_online: bool = False) -> None:
@@ -77,7 +92,13 @@ class Pipeline(ABC, Generic[Result]):
         """For a clip whose header promises so many `samples`."""
 
     def request(self, clip: Clip) -> Request:
-        stream, rows = self.stream(clip, samples := self.length_of(clip)), self.batcher.rows_for
+        turns, rows = list[Turn](), self.batcher.rows_for
+        try:
+            if (diarization := self._diarization[1]) and not isinstance(clip, UnusableClip):
+                turns = diarization.turns_of(clip.id, name_of(clip), getattr(clip, "offset", None))
+        except AudioError as error:
+            clip = UnusableClip(clip.id, str(error))
+        (stream := self.stream(clip, samples := self.length_of(clip))).turns = turns
         chunks = 1 if stream.is_sequential else max(math.ceil(samples / self.longest_chunk), 1)
         return Request(stream, clip.blocks(self.sampling_rate), chunks / rows(min(samples, self.longest_chunk)))
 
@@ -88,6 +109,29 @@ class Pipeline(ABC, Generic[Result]):
 
     def run(self, clips: Iterable[Clip]) -> Iterator[Result | AudioError]:
         """One result per clip, each as soon as it and all before it are done. An iterator is read as there is room."""
+        return self._run_by_channel(clips) if self.options.speakers == CHANNELS else self._run(clips)
+
+    def _run_by_channel(self, clips: Iterable[Clip]) -> Iterator[Any]:
+        groups = deque[Sequence[Clip]]()
+
+        def channels(clip: Clip) -> Sequence[Clip]:
+            try:
+                groups.append([clip] if isinstance(clip, UnusableClip) else channels_of(clip))
+            except AudioError as error:
+                groups.append([UnusableClip(clip.id, str(error))])
+            return groups[-1]
+
+        parts = chain.from_iterable(map(channels, clips))
+        for first in (results := self._run(list(parts) if isinstance(clips, Sequence) else parts)):
+            outcomes: list[Any] = [first, *islice(results, len(group := groups.popleft()) - 1)]
+            try:
+                yield next((each for each in outcomes if isinstance(each, AudioError)), None) or merged(
+                    group[0], outcomes
+                )
+            except AudioError as error:
+                yield AudioError(str(error))
+
+    def _run(self, clips: Iterable[Clip]) -> Iterator[Result | AudioError]:
         if self.measure is not None:
             self.measure(self, clips := list(clips))
         self.begin(clips if isinstance(clips, Sequence) else None)

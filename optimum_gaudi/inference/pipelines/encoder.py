@@ -26,6 +26,7 @@ class EncoderPipeline(Pipeline[Result]):
         super().__init__(runner, frontend, options)
 
     def configure(self, warnings: list[str] | None) -> None:
+        super().configure(warnings)
         seconds: Any = self.options.window_seconds, self.options.whole_seconds
         self.window, self.longest_chunk = (round(each * self.sampling_rate) for each in seconds)
         self.hop = int(self.window * (1 - _OVERLAP_SHARE)) // self.stride * self.stride

@@ -1,7 +1,7 @@
 """Cutting a recording at its pauses into speech chunks, which fit one window and are decoded side by side."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ _SKIPPED = _steps(2)
 _UNUSUAL = _steps(5)
 """A short clip with a pause this long does not stay whole."""
 _BETWEEN_WORDS, _BETWEEN_CUES, _BETWEEN_SENTENCES = _steps(0.25), _steps(1.5), _steps(1)
+Weigh = Callable[[int, int], float]
 
 
 class AudioBuffer:
@@ -57,8 +58,11 @@ class AudioBuffer:
     def has_long_pause(self) -> bool:
         return False
 
-    def place(self, start: int, end: int, is_word: bool) -> tuple[int, int, int]:
-        """In the clip, and without a pause at either end. The last number changes at each long pause."""
+    def place(self, start: int, end: int, weigh: Weigh | None = None) -> tuple[int, int, int]:
+        """In the clip, and without a pause at either end. The last number changes at each long pause.
+
+        A word has a function to `weigh` spans, and stays within the phrase that weighs most.
+        """
         return start, end, 0
 
 
@@ -67,15 +71,28 @@ class SpeechChunk(AudioBuffer):
         super().__init__(is_whole)
         self.samples = np.concatenate([step.samples for step in steps])
         self._starts = np.array([step.start for step in steps])
-        self._length, self._speech = sum(len(step.samples) for step in steps), _speech_in(steps)
-        self._phrases, self._stretches = self._runs(_BETWEEN_WORDS), self._runs(_BETWEEN_CUES)
-        self.end_of_speech = int(self._phrases[-1, 1])
+        self._steps, self._length, self._speech = steps, sum(len(step.samples) for step in steps), _speech_in(steps)
+        self.phrases, self._stretches = self._runs(_BETWEEN_WORDS), self._runs(_BETWEEN_CUES)
+        self.end_of_speech = int(self.phrases[-1, 1])
 
     def speech_after(self, position: int) -> int:
         return int((self._speech * STEP >= position).sum()) * STEP
 
+    def speech_in(self, start: int, end: int) -> int:
+        return self.speech_after(start) - self.speech_after(end)
+
+    @property
+    def pauses(self) -> list[int]:
+        """The middle of each between two phrases."""
+        return ((self.phrases[:-1, 1] + self.phrases[1:, 0]) // 2).tolist()
+
+    def part(self, start: int, end: int) -> "SpeechChunk | None":
+        """None if it would hold no speech."""
+        steps = self._steps[start // STEP : -(-end // STEP) if end >= self._length else end // STEP]
+        return SpeechChunk(steps) if len(_speech_in(steps)) else None
+
     def in_a_pause(self, position: int) -> int:
-        pauses = np.stack([self._phrases[:-1, 1], self._phrases[1:, 0]], 1)
+        pauses = np.stack([self.phrases[:-1, 1], self.phrases[1:, 0]], 1)
         near = pauses[(pauses[:, 0] - _MARGIN * STEP <= position) & (position <= pauses[:, 1] + _MARGIN * STEP)]
         return int(near[0].mean()) if len(near) else position
 
@@ -83,10 +100,12 @@ class SpeechChunk(AudioBuffer):
     def has_long_pause(self) -> bool:
         return len(self._stretches) > 1
 
-    def place(self, start: int, end: int, is_word: bool) -> tuple[int, int, int]:
-        runs = self._phrases if is_word else self._stretches
+    def place(self, start: int, end: int, weigh: Weigh | None = None) -> tuple[int, int, int]:
+        runs = self.phrases if weigh else self._stretches
         overlaps = np.minimum(runs[:, 1], end) - np.maximum(runs[:, 0], start)
         first, last = runs[overlaps.argmax()].tolist()
+        if weigh and len(touched := runs[overlaps > 0].tolist()) > 1:
+            first, last = max(touched, key=lambda run: weigh(max(run[0], start), min(run[1], end)))
         stretch = int(np.searchsorted(self._stretches[:, 0], first, "right"))
         if overlaps.max() < 0:  # The model finds something where the detector does not.
             first, last = self._around(first, last, start, end)

@@ -20,6 +20,8 @@ class Memory(Protocol):
     """`[Q]`: where in the cache this call's tokens go."""
     width: int
     """The keys that each of them is compared with, used or not."""
+    cross_mask: Tensor | None = None
+    """`[1, 1, Q, frames]`: the encoder's frames that each of them may attend to, if not all."""
 
     def extend(self, layer: int, pair: Pair) -> Pair:
         """Store this call's keys and values, and return all."""
@@ -30,6 +32,8 @@ class Memory(Protocol):
 
 class StockMemory:
     """One of transformers' caches, or none. Nothing is kept between calls, so a cropped cache cannot mislead it."""
+
+    cross_mask: Tensor | None = None
 
     def __init__(self, cache: Any, queries: int, positions: Tensor | None, device: torch.device) -> None:
         self._both = cache if isinstance(cache, EncoderDecoderCache) else None

@@ -72,7 +72,7 @@ class DecoderLayer(_Layer):
         if cross_attends:
             normed = self.encoder_attn_layer_norm(hidden)
             context, cross_weights = self.encoder_attn(
-                normed, None, encoder_hidden_states, memory, True, output_attentions
+                normed, memory.cross_mask, encoder_hidden_states, memory, True, output_attentions
             )
             hidden = self._add(hidden, context)
         return self._feed_forward(hidden), weights, cross_weights

@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import string
+from functools import partial
 
 import numpy as np
 import pytest
@@ -216,3 +217,61 @@ def test_an_interrupted_cut_says_so_goes_on_and_keeps_edits(run, tmp_path, monke
     (data / "1.txt").write_text(SAID)
     assert "metadata.jsonl already exists" in run(*flags, data=data, status=2)
     assert (cut / "metadata.jsonl").read_text() == "mine"
+
+
+def test_another_recordings_text_fails_and_unspoken_words_are_named(run, tmp_path, caplog):
+    (warning,) = json.loads(run())["warnings"]
+    assert warning.startswith("7 words were not found") and '"Nobody would ever say such a thing."' in warning
+    (tmp_path / "talk.txt").write_text(" ".join(prose(30, 0)))
+    assert run("--format=srt", status=1) == "" and "of the 30 words of its transcript" in caplog.text
+
+
+def test_each_of_several_numerals_gets_its_own_sound(align):
+    parts = [say(words) for words in ("count four", "nine", "seven now")]
+    offsets = np.cumsum([0] + [len(heard) + 60 for heard, _ in parts]) / 50
+    spans = [np.add(span, offset) for (_, some), offset in zip(parts, offsets, strict=False) for span in some]
+    assert middles_of(align("Count 4, 9, 7 now", ("_" * 60).join(heard for heard, _ in parts)).words) == middles(spans)
+
+
+def test_an_abbreviation_ends_no_sentence_and_its_clip_is_left_out(align):
+    heard, spans = say("we were all there lieutenant anderson came with doctor chawla and then mr bell left us")
+    result = align("We were all there. Lt. Anderson came with Dr. Chawla. And then Mr. Bell left us.", heard)
+    assert middles_of(result.words) == middles(spans)
+    assert [(piece.text, bool(piece.problem)) for piece in pieces_of(result)] == [
+        ("We were all there.", False),
+        ("Lt. Anderson came with Dr. Chawla.", True),
+        ("And then Mr. Bell left us.", False),
+    ]
+
+
+@pytest.mark.parametrize("format", ["srt", "vtt"])
+def test_subtitles_as_the_transcript_give_their_text(run, tmp_path, format):
+    (tmp_path / "talk.txt").write_text(SAID)
+    expected, cues = run(), run("--format", format, "--max_line_width=12")
+    (tmp_path / "talk.txt").write_text(cues.replace("bell", "<i>bell</i>").replace("\n", "\r\n"))
+    assert run() == expected
+
+
+def test_names_that_begin_the_lines_are_the_speakers(run, tmp_path):
+    script = "ANNA: Hello there, Mr. Bell\nsaid yes to all\n\nBOB: it cost five pounds.\nANNA: Then he went home.\n"
+    (tmp_path / "talk.txt").write_text(script)
+    lines = [" ".join(x.splitlines()[2:]) for x in run("--format=srt", "--cut", tmp_path / "cut").split("\n\n")]
+    assert [line.partition(":")[0] for line in lines] == ["ANNA", "BOB", "ANNA"]
+    rows = map(json.loads, (tmp_path / "cut/metadata.jsonl").read_text().splitlines())
+    assert [f"{row['speaker']}: {row['text']}" for row in rows] == lines
+
+
+def test_a_segments_ctm_counts_from_its_start_and_its_textgrid_opens_in_praat(run, tmp_path):
+    parselmouth = pytest.importorskip("parselmouth")
+    whole, (audio, rate) = run("--format=ctm"), soundfile.read(tmp_path / "talk.wav")
+    soundfile.write(tmp_path / "long.wav", np.concatenate([np.zeros(83_754), audio, audio]), rate)
+    row = {"file_name": "long.wav", "id": "talk", "offset": 5.2346, "duration": len(audio) / rate - 0.22, "text": TEXT}
+    (data := tmp_path / "a.jsonl").write_text(json.dumps(row))
+    assert run("--format=ctm", data=data).splitlines()[:-1] == whole.splitlines()[:-1]
+    (rttm := tmp_path / "a.rttm").write_text('SPEAKER long 1 0 7.5 <NA> <NA> "A"\nSPEAKER long 1 7.5 9 <NA> <NA> B')
+    run("--output", tmp_path / "a.textgrid", "--speakers", rttm, data=data)
+    ask = partial(parselmouth.praat.call, parselmouth.read(str(tmp_path / "a.textgrid")))
+    numbers = range(1, ask("Get number of intervals", 1) + 1)
+    labels = [[x for number in numbers if (x := ask("Get label of interval", tier, number))] for tier in (1, 2)]
+    assert labels[0] == [line.split()[4] for line in whole.splitlines()] and set(labels[1]) == {'"A"', "B"}
+    assert ask("Get end time of interval", 1, numbers[-1]) == ask("Get end time") and ask("Get start time") == 5.235

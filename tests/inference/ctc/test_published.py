@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from itertools import pairwise
 
 import jiwer
 import numpy as np
@@ -98,3 +99,26 @@ def test_a_trigram_model_removes_an_eighth_of_the_errors(speech):
     greedy, searched = evaluate(models, speech / "librispeech")["models"]
     print([(each["wer"], each["rtfx"]) for each in (greedy, searched)])
     assert searched["wer"] <= 0.88 * greedy["wer"]
+
+
+def bigrams_of(sentences):
+    """An ARPA model with absolute discounting."""
+    rows = [["<s>", *sentence.split(), "</s>"] for sentence in sentences]
+    words, pairs = Counter(word for row in rows for word in row), Counter(x for row in rows for x in pairwise(row))
+    spared = Counter(first for first, _ in pairs)
+    ones = [f"{np.log10(n / words.total())}\t{x}\t{np.log10(max(spared[x], 1) / 2 / n)}" for x, n in words.items()]
+    twos = [f"{np.log10((n - 0.5) / words[pair[0]])}\t{' '.join(pair)}" for pair, n in pairs.items()]
+    head = f"\\data\\\nngram 1={len(ones)}\nngram 2={len(twos)}\n\n\\1-grams:"
+    return "\n".join([head, *ones, "\n\\2-grams:", *twos, "\n\\end\\\n"])
+
+
+@pytest.mark.long
+def test_a_model_of_six_commands_does_little_harm_to_other_speech(speech, tmp_path):
+    commands = ["TURN ON THE LIGHT", "TURN OFF THE LIGHT", "OPEN THE DOOR", "CLOSE THE DOOR", "PLAY MUSIC", "STOP"]
+    (tmp_path / "lm.arpa").write_text(bigrams_of(commands))
+    transcriber = Transcriber.from_pretrained(REAL_MODEL, device="cpu", dtype="float32")
+    greedy, searched = (
+        evaluate(transcriber, speech / "formats/common_voice", lm=lm)["wer"] for lm in (None, tmp_path / "lm.arpa")
+    )
+    print(greedy, searched)
+    assert searched <= greedy + 0.03

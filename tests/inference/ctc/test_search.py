@@ -57,6 +57,19 @@ def test_sentences_score_as_computed_by_hand(arpa, form):
         assert total + model.finish(context) == pytest.approx(expected), sentence
 
 
+def test_a_form_feed_may_be_a_word(arpa):
+    arpa.write_text(ARPA.replace("BAA", "\f"))
+    assert (model := ArpaModel(arpa)).score((), model.words.index("\f"))[0] == pytest.approx(-1.3)
+
+
+def test_a_model_of_few_words_glues_no_others_together(arpa, tmp_path):
+    decode, frames = GreedyDecoder(tokenizer_of("_|AB", tmp_path), 1), spoken("BA|B_BA|ABAB", "_|AB")
+    frames.scores[frames.ids == 1, :2] = np.log([0.95, 0.05])
+    judge = scorer.Scorer(decode.spelling, Lexicon(arpa, decode.spelling, None), [], 0.4, 0.5)
+    (transcription := Transcription(decode, beam.Beam(judge, 32))).add(0, frames)
+    assert transcription.result(1).text == "BA BBA ABAB"
+
+
 def log10_of(words):
     """The textbook's recursion, on the file's own text."""
     rows = [line.split("\t") for line in ARPA.lower().splitlines() if "\t" in line]
@@ -68,7 +81,7 @@ def log10_of(words):
     history, total = ["<s>"], 0
     for word in [*words, "</s>"]:
         known = (word,) in table
-        total += of((*history[-2:], word)) if known else scorer.UNKNOWN_WORD + scorer.UNKNOWN_LETTER * len(word)
+        total += of((*history[-2:], word)) if known else scorer.unknown_word(4) + scorer.UNKNOWN_LETTER * len(word)
         history = [*history, word] if known else []
     return total
 

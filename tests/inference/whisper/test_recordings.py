@@ -1,12 +1,14 @@
 """Pauses, fallback and word times, with a decoder whose every token is known."""
 
 import json
+import re
 import tracemalloc
-from itertools import chain, repeat
+from itertools import chain, count, repeat
 
 import numpy as np
 import pytest
 import soundfile
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,9 +16,9 @@ from optimum_gaudi import Transcriber
 from optimum_gaudi.cli import main
 from optimum_gaudi.execution.decoding import Slot
 from optimum_gaudi.inference.segmenters.speech import SpeechSegmenter
-from optimum_gaudi.jobs.subtitles import cues
+from optimum_gaudi.jobs.cues import cues
 
-from ...whisper import IDS, script
+from ...whisper import END, FIRST_TIMESTAMP, IDS, script, write_whisper
 from . import oracle
 from .oracle import RATE, spoken, words_in
 
@@ -84,7 +86,9 @@ def test_no_cue_spans_a_long_pause_and_the_skipped_time_is_told(whisper, monkeyp
 def test_a_short_clip_is_heard_whole_unless_most_of_it_is_silent(whisper, monkeypatch):
     transcriber, detected = load(whisper, language=None), []
     seen = oracle.install(monkeypatch, transcriber.tokenizer)
-    monkeypatch.setattr(Slot, "with_language", lambda slot, prompt, _: detected.append(slot.audio) or prompt)
+    monkeypatch.setattr(
+        Slot, "detect", lambda slot, _, spans: detected.append(slot.audio) or torch.zeros(1 + len(spans), 300)
+    )
     clips = [spoken(1, "ab", 3, "c", 2)[0], spoken(8, "d")[0], np.zeros(RATE), np.zeros(40 * RATE), np.zeros(0)]
     results = transcriber.transcribe(clips)
     assert [(each.text, round(each.skipped)) for each in results] == [
@@ -209,3 +213,108 @@ def test_word_times_need_heads_that_fit_the_model(whisper, heads):
     loaded.model.generation_config.alignment_heads = heads
     with pytest.raises(ValueError, match="alignment_heads"):
         Transcriber(loaded.model, loaded.feature_extractor, loaded.tokenizer, word_timestamps=True)
+
+
+def detect_by_letters(monkeypatch):
+    """The letters up to m are English, and the later ones German. z could be anything."""
+
+    def detect(slot, start, spans=()):
+        scores = torch.zeros(1 + len(spans), 300)
+        for row, (first, end) in zip(scores, [(0, 10**6), *spans], strict=True):
+            for letter, *_ in words_in(slot.audio[320 * first : 320 * end]):
+                row[IDS["en" if letter <= "m" else "zh" if letter == "z" else "de"]] += 0.1 if letter == "z" else 1
+        return scores
+
+    monkeypatch.setattr(Slot, "detect", detect)
+
+
+@pytest.mark.parametrize(
+    ("parts", "options", "expected"),
+    [
+        (("abcde", 0.4, "nopqr"), {}, "eeeeeddddd"),
+        (("nopqr", 6, "abcdefgh", 0.4, "stuvw", 6, "ij"), {}, "dddddeeeeeeeeddddddd"),
+        (("abcde", 0.4, "n", 0.4, "fghi"), {}, "e" * 10),
+        (("zzzzz", 0.4, "nopqr", 6, "zzzzzzzz"), {}, "d" * 18),
+        (("abcde", 0.4, "nopqr"), {"language": "zh"}, "z" * 10),
+    ],
+    ids=str,
+)
+def test_each_stretch_gets_its_language_unless_it_is_short_or_doubtful(whisper, monkeypatch, parts, options, expected):
+    transcriber = load(whisper, **{"language": None} | options)
+    seen = oracle.install(monkeypatch, transcriber.tokenizer)
+    detect_by_letters(monkeypatch)
+    result = transcriber.transcribe(spoken(*parts)[0])
+    assert result.text.split() == [letter for part in parts if isinstance(part, str) for letter in part]
+    assert "".join(each.language[0] * len(each.text.split()) for each in result.segments) == expected
+    assert {request.prompt[1] for request, _ in seen} == {IDS[each.language] for each in result.segments}
+
+
+@pytest.mark.parametrize("heads", [True, False])
+@pytest.mark.parametrize(("parts", "hint"), [(("abcd", 0.4) * 3 + ("ef",), None), (("abcd", 0.4, "efgh"), "a b c d")])
+def test_speech_that_the_text_leaves_out_is_decoded_again(whisper, monkeypatch, heads, parts, hint):
+    """This model passes over what it has written already, or has been given."""
+    transcriber = load(whisper, prompt=hint)
+    transcriber._pipeline.can_align, tokenizer = heads, transcriber.tokenizer
+
+    def kept(audio, context):
+        found = {}
+        for word in words_in(audio):
+            if word[0] not in tokenizer.decode(context[1:]):
+                found.setdefault(word[0], word)
+        return list(found.values())
+
+    def write(audio, request):
+        written.append(words := kept(audio, request.context))
+        texts = [(start, *tokenizer.encode(f" {x}", add_special_tokens=False), end) for x, start, end in words]
+        return [token for each in texts for token in (each if request.timestamps else each[1:-1])]
+
+    def align(slot, prompt, text, frames):
+        affinity = -torch.ones(len(text) + 1, frames)
+        for index, (_, start, end) in enumerate(written[-1]):
+            affinity[2 * index : 2 * index + 2, round(50 * start) : round(50 * end)] = 1
+        return torch.ones(len(text)), affinity
+
+    written = []
+    script(monkeypatch, write)
+    monkeypatch.setattr(Slot, "align", align)
+    assert transcriber(spoken(*parts)[0]).split() == [x for part in parts if isinstance(part, str) for x in part]
+
+
+def test_speech_in_which_whisper_finds_none_is_named(whisper, monkeypatch):
+    transcriber = load(whisper)
+    script(monkeypatch, lambda audio, request: ([70], {"avg_logprob": -2, "no_speech_prob": 0.9}))
+    result = transcriber.transcribe(spoken(7, "abcd", 6)[0])
+    assert not result.text and re.match(r"From [67]\.\d to [89]\.\d s, Clip 0 sounds like speech", result.warnings[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"timestamps": True, "word_timestamps": True}], ids=str)
+def test_a_token_above_the_timestamps_is_a_word(tmp_path, options):
+    """The model is made to write it wherever text may stand, until its third."""
+    loaded = load(write_whisper(tmp_path, untimed=False))
+    model, tokenizer, steps = loaded.model, loaded.tokenizer, count()
+    tokenizer.add_tokens([f"<|{number / 50:.2f}|>" for number in range(51)] + ["Gaudi"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    added = tokenizer.convert_tokens_to_ids("Gaudi")
+    assert added == FIRST_TIMESTAMP + 51
+
+    def prefer(layer, inputs, logits):
+        liked = [added, FIRST_TIMESTAMP] if next(steps) < 6 else [END, FIRST_TIMESTAMP + 50][:: -1 if options else 1]
+        return (
+            torch.zeros_like(logits)
+            .index_fill(-1, torch.tensor(liked[1]), 50)
+            .index_fill(-1, torch.tensor(liked[0]), 99)
+        )
+
+    model.proj_out.register_forward_hook(prefer)
+    transcriber = Transcriber(model, loaded.feature_extractor, tokenizer, language="en", temperature=0, **options)
+    result = transcriber.transcribe(spoken("ab")[0])
+    assert result.text == "Gaudi" * 3 and [word.word for word in result.words] == [result.text] * bool(options)
+
+
+def test_a_file_is_no_hotword_but_its_lines_are(whisper, monkeypatch, tmp_path):
+    (names := tmp_path / "names.txt").write_text("Ab c\r\n\r\nD\r\n", "utf-16")
+    seen = oracle.install(monkeypatch, (transcriber := load(whisper)).tokenizer)
+    with pytest.raises(ValueError, match="--hotwords_file"):
+        transcriber(spoken("a")[0], hotwords=str(names))
+    transcriber(spoken("a")[0], hotwords="E", hotwords_file=names)
+    assert transcriber.tokenizer.decode(seen[0][0].context[1:]) == " E, Ab c, D."

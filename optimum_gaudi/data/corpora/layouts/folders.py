@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ....errors import UsageError
 from ...text.files import read_lines
+from ...text.scripts import read_script
 from ...utterance import Utterance
 from .cells import transcript
 from .common import SPLIT_NAME, Omission, Part, ReadOptions
@@ -56,12 +57,13 @@ def loose_clips(root: Path, folder: Folder, names: Sequence[str], options: ReadO
         nearly = in_any_case.get(stem.casefold(), "")
         if text := texts.get(stem) or texts.get(name) or (nearly[:-4] not in stems and nearly):
             path = folder.path / text
-            lines = "".join(read_lines(path, options.encoding))
+            script = read_script(list(read_lines(path, options.encoding)))
             if own and digest_of(path.read_bytes()) in own:
                 options.leave_out(Omission("file", str(path), "that optimum-gaudi wrote"))
             elif text[:-4] in unproven:
                 why = "that optimum-gaudi wrote (delete the hidden .journal beside them once they are corrected)"
                 options.leave_out(Omission("file", str(path), why))
             else:
-                clip.text = transcript(" ".join(lines.split()))
+                clip.text = transcript(" ".join(said for _, said in script))
+                clip.script = tuple(part for part in script if part[0])
         yield clip

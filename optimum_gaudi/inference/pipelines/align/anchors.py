@@ -55,3 +55,17 @@ def _anchors(frames: Frames, words: Sequence[Sequence[int]], spelling: Spelling)
         for word in range(bisect_left(starts, run.a + 1), bisect_left(starts, run.a + run.size)):
             if (frame := frame_at.get(run.b + (before := starts[word] - run.a))) is not None and spelled[word]:
                 yield (frame, word), 2 * min(before, run.size - before)
+
+
+def decoded_words(frames: Frames, spelling: Spelling) -> Iterator[tuple[int, int, int]]:
+    """Of each word that the model writes by itself: its first frame, its end, and how many letters it has."""
+    firsts = np.flatnonzero(np.diff(frames.ids, prepend=-1)).tolist()
+    start = end = letters = 0
+    for first, following in pairwise([*firsts, len(frames.ids)]):
+        if (id := int(frames.ids[first])) in spelling.starts and letters:
+            yield start, end, letters
+            letters = 0
+        if id != spelling.blank and id not in spelling.spaces:
+            start, end, letters = start if letters else first, following, letters + len(spelling.letters.get(id, ""))
+    if letters:
+        yield start, end, letters

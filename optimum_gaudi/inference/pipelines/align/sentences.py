@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...transcript import ENDS_A_SENTENCE, Word, as_written
+from ...transcript import Word, as_written, ends_a_sentence
 from .aligner import Alignment
 
 _SHORTEST, _LONGEST, _MARGIN = 1.0, 15.0, 0.2
@@ -21,6 +21,7 @@ class Piece(NamedTuple):
     confidence: float
     problem: str | None = None
     """Why it is left out."""
+    speaker: str | None = None
 
 
 def pieces_of(alignment: Alignment) -> Iterator[Piece]:
@@ -42,9 +43,13 @@ def pieces_of(alignment: Alignment) -> Iterator[Piece]:
             confidence, problem = round(float(np.mean(confidences)), 3), None
             if not alignment.unspelled.isdisjoint(part):
                 problem = "with characters that the vocabulary lacks"
+            elif not alignment.abbreviated.isdisjoint(part):
+                problem = "with a word that is said otherwise than it is written"
             elif confidence < _LEAST_CONFIDENCE or min(confidences) < _DOUBTFUL_WORD:
                 problem = "of low confidence"
-            yield Piece(_text(words, part), round(float(start), 3), round(float(end), 3), confidence, problem)
+            yield Piece(
+                _text(words, part), round(float(start), 3), round(float(end), 3), confidence, problem, said[0].speaker
+            )
     for start, end in other:
         yield Piece("", round(start, 3), round(end, 3), 0.0, "without a transcript")
 
@@ -62,10 +67,10 @@ def _runs(words: Sequence[Word], alignment: Alignment) -> Iterator[list[int]]:
         else:
             is_apart = before is not None and bisect_left(others, before.start) != bisect_left(others, word.start)
             is_whole = before is not None and has_ended and before.end - began >= _SHORTEST
-            if was_spoken is not True or is_apart or is_whole:
+            if was_spoken is not True or is_apart or is_whole or (before and before.speaker != word.speaker):
                 number, began = number + (was_spoken is not None), word.start
             before, was_spoken, has_ended = word, True, False
-        has_ended |= bool(ENDS_A_SENTENCE.search(word.word))
+        has_ended |= ends_a_sentence(word.word)
         numbers.append(number)
     return (list(run) for _, run in groupby(range(len(words)), numbers.__getitem__))
 

@@ -2,19 +2,23 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
-from typing import TYPE_CHECKING
+from functools import partial
+from itertools import groupby, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ....data.audio.waveforms import Waveform
 from ....execution.decoding import Slot
-from ....models.whisper.decoding.rules import end_token, first_timestamp
+from ....models.whisper.decoding.rules import end_token, timestamp_tokens
 from ....models.whisper.decoding.search import Request, Written
-from ...segmenters.speech import AudioBuffer
+from ...segmenters.speech import AudioBuffer, SpeechChunk
 from ...transcript import Segment, Word
+from .coverage import Gap, gap_between, is_long, is_scant, parts_around
 from .fallback import best_attempt
+from .languages import Prompts
 from .spans import Span, spans_of
 from .words import entry_frames, words_of
 
@@ -30,15 +34,6 @@ _LAST_WORD_SECONDS = 0.3
 
 
 @dataclass
-class Prompt:
-    """A clip's, for timestamps. Its first window settles the language."""
-
-    tokens: list[int]
-    languages: Sequence[int] = ()
-    """Those to detect among, if not all."""
-
-
-@dataclass
 class Decoded:
     """What one chunk gave. Texts keep the spaces that the model wrote."""
 
@@ -46,79 +41,154 @@ class Decoded:
     words: list[Word] = field(default_factory=list)
     samples: int = 0
     """Those that were not skipped."""
-    overflows: list[float] = field(default_factory=list)
-    """The times at which the decoder ran out of positions."""
+    problems: list[str] = field(default_factory=list)
+    """Sentences with {} for the clip's name."""
+
+    def add(self, other: "Decoded") -> None:
+        for name, value in vars(other).items():
+            vars(self)[name] += value
+
+
+class _Aligned(NamedTuple):
+    tokens: list[list[int]]
+    """The text of each span."""
+    probabilities: Tensor
+    affinity: NDArray[Any]
+    entries: list[int]
+    """The position in the buffer at which each token begins, and then the end of the text."""
+
+
+Decoding = Generator[Request, Written, Decoded]
 
 
 class DecodeTask:
     """Usually one window. What the model leaves unfinished is decoded again, from the end of its last whole segment.
 
-    Where the decoder's positions run out before one segment is whole, the window is shortened.
+    Where the decoder's positions run out before one segment is whole, the window is shortened. Where the language
+    changes, or the text leaves out some of the speech, the window is divided, and each part gets a task of its own.
     """
 
-    def __init__(self, pipeline: "WhisperPipeline", prompt: Prompt, buffer: AudioBuffer) -> None:
-        self._pipeline, self._options, self._prompt, self._buffer = pipeline, pipeline.options, prompt, buffer
+    def __init__(self, pipeline: "WhisperPipeline", prompts: Prompts, buffer: AudioBuffer, hinted: bool = True) -> None:
+        """Unless `hinted`, the prompt and the hotwords are left out."""
+        self._pipeline, self._options, self._prompts, self._buffer = pipeline, pipeline.options, prompts, buffer
         model, self._rate, self._window = pipeline.runner.model, pipeline.sampling_rate, pipeline.longest_chunk
         self._tick, self._limit = self._window // model.config.max_source_positions, model.config.max_target_positions
-        self._end = end_token(model.generation_config)
-        self._first_timestamp = first_timestamp(model.generation_config, model.config.vocab_size)
-        self._width, self._latest = self._window, 0.0
+        self._end, self._timestamps = end_token(model.generation_config), timestamp_tokens(model)
+        self._width, self._latest, self._prompt = self._window, 0.0, prompts.tokens
+        self._context = pipeline.context if hinted else ()
+        self._is_unjudged = buffer.is_whole and len(self._options.temperatures) == 1
+        """If so, its tokens are those of transformers."""
 
-    def continued(self, samples: Waveform, is_last: bool, slot: Slot) -> Generator[Request, Written, Decoded]:
+    def continued(self, samples: Waveform, is_last: bool, slot: Slot) -> Decoding:
         """Adds `samples` to the buffer. Unless `is_last`, what fills no whole window waits for more."""
         self._buffer.extend(samples)
         return self(None, slot, is_last)
 
-    def __call__(
-        self, features: Tensor | None, slot: Slot, is_last: bool = True
-    ) -> Generator[Request, Written, Decoded]:
+    def __call__(self, features: Tensor | None, slot: Slot, is_last: bool = True) -> Decoding:
         """`features` are those of the first window, if they have been made."""
-        buffer, prompt, decoded = self._buffer, self._prompt, Decoded()
+        buffer, decoded, detects = self._buffer, Decoded(), self._prompts.detects
         timed, fewest = self._options.timestamps or not buffer.is_whole, self._tick if is_last else self._window
         while len(audio := buffer.samples[: self._window]) >= fewest and buffer.speech_after(buffer.position) != 0:
             audio = audio[: self._quiet_end(audio, self._width)] if self._width < len(audio) else audio
-            slot.encode(self._pipeline.features(audio) if features is None else features)
-            self._pipeline.batcher.usage.count(1, self._window, len(audio))
-            prompt.tokens = slot.with_language(prompt.tokens, prompt.languages)
-            request = self._request(len(audio), timed)
-            attempt = yield from best_attempt(request, audio, self._options.temperatures, self._decode)
+            self._encode(slot, audio, features)
+            if detects and isinstance(buffer, SpeechChunk):
+                runs, detects = self._prompts.of_chunk(slot, buffer, self._tick, partial(self._encode, slot)), False
+                if len(runs) > 1:
+                    parts = [(start, end, self._prompts.prompt(language), True) for start, end, language in runs]
+                    return (yield from self._in_parts(buffer, parts, slot))
+                self._prompt = self._prompts.prompt(runs[0][2])
+            elif detects:
+                self._prompt = self._prompts.prompt(self._prompts.of_window(slot, len(audio)))
+            decoded.add((yield from self._decode_window(audio, timed, slot)))
             features, timed = None, True
-            if attempt is None:
-                buffer.skip(len(audio))
-                continue
-            spans, covered = self._spans(request, attempt.written, len(audio))
-            if attempt.written.is_full and covered == len(audio):
-                if len(audio) >= 2 * _SHORTEST_SECONDS * self._rate:
-                    self._width = len(audio) * 5 // 8 if request.timestamps else self._width
-                    continue
-                decoded.overflows.append(buffer.in_clip(buffer.position) / self._rate)
-            elif 2 * len(attempt.written.tokens) < self._limit - len(request.context) - len(request.prompt):
-                self._width = min(self._width * 3 // 2, self._window)
-            needs_words = self._options.word_timestamps or (request.timestamps and buffer.has_long_pause)
-            if needs_words and self._pipeline.can_align and spans:
-                segments = self._aligned(spans, slot, covered, decoded.words)
-            else:
-                segments = [self._segment(span, request.timestamps) for span in spans]
-            decoded.segments += [Segment(text, start, end, **attempt.figures()) for text, start, end in segments]
-            decoded.samples += covered
-            buffer.skip(covered)
         decoded.samples += len(audio) * is_last
         return decoded
 
+    def _decode_window(self, audio: Waveform, timed: bool, slot: Slot) -> Decoding:
+        """Moves the buffer on by what is settled, which is nothing if the window is to be tried in another way."""
+        buffer, request, decoded = self._buffer, self._request(len(audio), timed), Decoded()
+        chunk = buffer if isinstance(buffer, SpeechChunk) and not self._is_unjudged else None
+        start, end = buffer.position, buffer.position + len(audio)
+        halves = parts_around(chunk, start, end, None) if chunk and len(self._options.temperatures) > 1 else []
+        attempt = yield from best_attempt(request, audio, self._options.temperatures, self._decode, len(halves) > 1)
+        if attempt is None:
+            buffer.skip(len(audio))
+            return Decoded(problems=self._unwritten(chunk, (start, end)) if chunk else [])
+        if chunk and len(halves) > 1 and attempt.is_repetitive:
+            return (yield from self._again(chunk, halves, slot))
+        spans, covered = self._spans(request, attempt.written, len(audio))
+        if attempt.written.is_full and covered == len(audio):
+            if len(audio) >= 2 * _SHORTEST_SECONDS * self._rate:
+                self._width = len(audio) * 5 // 8 if request.timestamps else self._width
+                return decoded
+            place = f"At {buffer.in_clip(start) / self._rate:.1f} s of {{}}"
+            decoded.problems.append(f"{place}, Whisper wrote until it had no room left. Check that text.")
+        elif 2 * len(attempt.written.tokens) < self._limit - len(request.context) - len(request.prompt):
+            self._width = min(self._width * 3 // 2, self._window)
+
+        needs_words = self._pipeline.wants_words or (timed and buffer.has_long_pause)
+        is_checked = chunk is not None and gap_between(chunk, [(start, start + covered)]) is not None
+        aligns = self._pipeline.can_align and spans and (needs_words or is_checked)
+        aligned = self._align(spans, slot, covered) if aligns else None
+        if chunk and is_checked and not (aligned or timed) and is_scant(chunk, self._decode(attempt.written.tokens)):
+            return decoded
+        if chunk and (gap := gap_between(chunk, self._stretches(spans, aligned, covered))):
+            if len(parts := parts_around(chunk, start, start + covered, gap)) > 1 or self._context:
+                return (yield from self._again(chunk, parts, slot))
+            if not timed:
+                return decoded
+            decoded.problems += self._unwritten(chunk, gap) if is_long(chunk, gap) or not spans else []
+
+        if aligned and needs_words:
+            segments = self._timed_by_words(aligned, decoded.words)
+        else:
+            segments = [self._segment(span, timed) for span in spans]
+        attributes = {"language": self._pipeline.language_in(self._prompt), **attempt.figures()}
+        decoded.segments, decoded.samples = [segment._replace(**attributes) for segment in segments], covered
+        buffer.skip(covered)
+        return decoded
+
+    def _again(self, chunk: SpeechChunk, parts: Sequence[tuple[int, int, bool]], slot: Slot) -> Decoding:
+        """The part that was left out goes without the hints, which may have passed for its text."""
+        chunk.skip(parts[-1][1] - chunk.position)
+        return self._in_parts(chunk, [(start, end, self._prompt, not is_lost) for start, end, is_lost in parts], slot)
+
+    def _in_parts(self, chunk: SpeechChunk, parts: Sequence[tuple[int, int, list[int], bool]], slot: Slot) -> Decoding:
+        """Each part has its start, its end, its prompt, and whether it keeps the hints."""
+        decoded = Decoded()
+        for start, end, prompt, hinted in parts:
+            if part := chunk.part(start, end):
+                task = DecodeTask(self._pipeline, Prompts(prompt), part, hinted and bool(self._context))
+                decoded.add((yield from task(None, slot)))
+        return decoded
+
+    def _stretches(self, spans: list[Span], aligned: _Aligned | None, length: int) -> list[Gap]:
+        """Those of the window that have one token, or lie between its segments."""
+        start = self._buffer.position
+        if aligned:
+            return list(pairwise([*aligned.entries, start + length]))
+        edges = [start, *(start + edge for span in spans for edge in span[:2]), start + length]
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    def _unwritten(self, chunk: SpeechChunk, gap: Gap) -> list[str]:
+        first, last = (chunk.place(edge, edge + 1, lambda *_: 0)[0] / self._rate for edge in gap)
+        return [f"From {first:.1f} to {last:.1f} s, {{}} sounds like speech, but Whisper found no words. Listen to it."]
+
+    def _encode(self, slot: Slot, audio: Waveform, features: Tensor | None = None) -> None:
+        slot.encode(self._pipeline.features(audio) if features is None else features)
+        self._pipeline.batcher.usage.count(1, self._window, len(audio))
+
     def _request(self, length: int, timed: bool) -> Request:
-        buffer, prompt = self._buffer, self._prompt.tokens
-        request = Request(
-            prompt if timed else self._pipeline.untimed(prompt), self._limit, timed, self._pipeline.context
-        )
-        matches_transformers = buffer.is_whole and len(self._options.temperatures) == 1
-        if not timed or matches_transformers or buffer.speech_after(buffer.position + length) != 0:
+        buffer, prompt = self._buffer, self._prompt if timed else self._pipeline.untimed(self._prompt)
+        request = Request(prompt, self._limit, timed, self._context)
+        if not timed or self._is_unjudged or buffer.speech_after(buffer.position + length) != 0:
             return request
         last_word = buffer.end_of_speech - buffer.position - int(_LAST_WORD_SECONDS * self._rate)
-        return request._replace(until=self._first_timestamp + last_word // self._tick)
+        return request._replace(until=self._timestamps.start + last_word // self._tick)
 
     def _spans(self, request: Request, written: Written, length: int) -> tuple[list[Span], int]:
         """Those with text in a window of `length` samples, and how many samples they settle."""
-        spans, unclosed = spans_of(written.tokens, self._first_timestamp, self._tick, length)
+        spans, unclosed = spans_of(written.tokens, self._timestamps, self._tick, length)
         buffer, covered = self._buffer, spans[-1].end if spans else 0
         if request.until:  # No speech runs on beyond the window, but the model may have stopped short of its end.
             speech = buffer.speech_after(buffer.position + covered) or 0
@@ -135,24 +205,33 @@ class DecodeTask:
     def _segment(self, span: Span, timed: bool) -> Segment:
         start, end = self._buffer.position + span.start, self._buffer.position + span.end
         if timed:
-            start, end, _ = self._buffer.place(start, end, is_word=False)
+            start, end, _ = self._buffer.place(start, end)
         return Segment(self._decode(span.tokens), start / self._rate, end / self._rate)
 
-    def _aligned(self, spans: list[Span], slot: Slot, length: int, words: list[Word]) -> list[Segment]:
-        """Segments at the times of their words, and divided at long pauses. The words are added to `words`."""
-        buffer, prompt, text, spelled = self._buffer, self._pipeline.untimed(self._prompt.tokens), list[int](), []
-        for number, span in enumerate(spans):
-            tokens = [token for token in span.tokens if token < self._end]
-            spelled += [(number, word) for word in words_of(tokens, self._decode, len(text))]
-            text += tokens
+    def _align(self, spans: list[Span], slot: Slot, length: int) -> _Aligned:
+        tokens = [[token for token in span.tokens if not self._end <= token < self._timestamps.stop] for span in spans]
+        text, prompt = [token for some in tokens for token in some], self._pipeline.untimed(self._prompt)
         probabilities, affinity = slot.align(prompt, text, max(length // self._tick, 1))
-        starts = [buffer.position + frame * self._tick for frame in entry_frames(affinity.numpy())]
-        found = []
-        for number, word in spelled:
-            *times, stretch = buffer.place(starts[word.tokens[0]], starts[word.tokens[-1] + 1], is_word=True)
-            start, end = (max(time / self._rate, self._latest) for time in times)
-            self._latest = end
-            found.append(((number, stretch), Word(word.text, start, end, float(probabilities[word.tokens].mean()))))
+        entries = [self._buffer.position + frame * self._tick for frame in entry_frames(affinity.numpy())]
+        return _Aligned(tokens, probabilities, affinity.numpy(), entries)
+
+    def _timed_by_words(self, aligned: _Aligned, words: list[Word]) -> list[Segment]:
+        """Segments at the times of their words, and divided at long pauses. The words are added to `words`."""
+
+        def weigh(rows: list[int], start: int, end: int) -> float:
+            first, last = ((edge - self._buffer.position) // self._tick for edge in (start, end))
+            return float(np.square(aligned.affinity[rows, first:last].clip(0)).sum())
+
+        found, offset = [], 0
+        for number, tokens in enumerate(aligned.tokens):
+            for text, rows in words_of(tokens, self._decode, offset):
+                edges = aligned.entries[rows[0]], aligned.entries[rows[-1] + 1]
+                *times, stretch = self._buffer.place(*edges, partial(weigh, rows))
+                start, self._latest = (max(time / self._rate, self._latest) for time in times)
+                found.append(
+                    ((number, stretch), Word(text, start, self._latest, float(aligned.probabilities[rows].mean())))
+                )
+            offset += len(tokens)
         words += [word for _, word in found]
         runs = ([word for _, word in run] for _, run in groupby(found, lambda each: each[0]))
         return [Segment("".join(word.word for word in run), run[0].start, run[-1].end) for run in runs]
@@ -164,5 +243,5 @@ class DecodeTask:
         return (first + int(np.convolve(powers[first:], np.ones(span), "valid").argmin()) + span // 2) * self._tick
 
     def _decode(self, tokens: Sequence[int]) -> str:
-        text = [token for token in tokens if token < self._first_timestamp]
-        return self._pipeline.tokenizer.decode(text, skip_special_tokens=True)
+        text = [token for token in tokens if token not in self._timestamps]
+        return self._pipeline.tokenizer.decode(text, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -33,11 +33,16 @@ class Attempt(NamedTuple):
 
 
 def best_attempt(
-    request: Request, audio: Waveform, temperatures: Sequence[float], decode: Callable[[Sequence[int]], str]
+    request: Request,
+    audio: Waveform,
+    temperatures: Sequence[float],
+    decode: Callable[[Sequence[int]], str],
+    may_repeat: bool,
 ) -> Generator[Request, Written, Attempt | None]:
     """The first that passes, else the likeliest that does not repeat itself. None for a window without speech.
 
     With one temperature nothing is judged. The draws are seeded by the audio, and by nothing else.
+    With `may_repeat`, a text that repeats itself is returned at once: the speaker may have, too.
     """
     attempts, seed = [], zlib.crc32(audio.tobytes())
     for temperature in temperatures:
@@ -45,7 +50,7 @@ def best_attempt(
         written = yield request._replace(temperature=temperature, seed=seed)
         text = decode(written.tokens).strip().encode()
         attempts.append(attempt := Attempt(written, temperature, len(text) / len(zlib.compress(text))))
-        if len(temperatures) == 1 or not (attempt.is_unsure or attempt.is_repetitive):
+        if len(temperatures) == 1 or (may_repeat if attempt.is_repetitive else not attempt.is_unsure):
             return attempt
         if attempt.is_unsure and written.no_speech_prob > _SILENT:
             return None

@@ -1,6 +1,7 @@
 """Transcribing with Whisper: the speech chunks of all clips share the decoder's slots."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ....backends.memory import explained_if_out_of_memory
-from ....data.audio.waveforms import Clip, Waveform
+from ....data.audio.waveforms import Clip, Waveform, name_of
 from ....errors import UsageError, some_of
 from ....execution.decoding import Slot, Writing
 from ....execution.runner import Runner
@@ -18,7 +19,7 @@ from ....models.frontend import Frontend
 from ....models.silero import RATE, silero
 from ....models.whisper import prompts
 from ....models.whisper.decoding.alignment import alignment_heads
-from ....models.whisper.decoding.rules import first_timestamp
+from ....models.whisper.decoding.rules import timestamp_tokens
 from ....models.whisper.decoding.search import Request
 from ...engine.request import Chunk
 from ...engine.rows import STATIC_ROWS
@@ -26,9 +27,10 @@ from ...engine.slots import OUT_OF_MEMORY, SlotBatcher
 from ...options import WHISPER, DecodingOptions
 from ...segmenters.speech import AudioBuffer, SpeechSegmenter
 from ...segmenters.windows import Windows
-from ...transcript import Segment, Transcript, join_segments
+from ...transcript import Transcript, join_segments
 from ..base import ClipStream, Recognizer
-from .decode_task import Decoded, DecodeTask, Prompt
+from .decode_task import Decoded, DecodeTask
+from .languages import Prompts
 
 _MOST_BEAMS = 32
 
@@ -52,6 +54,7 @@ class WhisperPipeline(Recognizer):
         return self.runner.model.generation_config
 
     def configure(self, warnings: list[str] | None) -> None:
+        super().configure(warnings)
         options, beams = self.options, self.options.beam_size or 1
         if beams > _MOST_BEAMS:
             raise UsageError(f"--beam_size is {beams}. For Whisper, give a whole number from 1 to {_MOST_BEAMS}.")
@@ -66,9 +69,13 @@ class WhisperPipeline(Recognizer):
                 "Word times need alignment_heads that fit the model, and its generation_config.json has none. "
                 "Copy them from a checkpoint of the same size, or drop --word_timestamps."
             )
+        self.wants_words = self.can_align and (options.word_timestamps or options.subtitles or bool(options.speakers))
+        self._codes = {
+            token: name.strip("<|>") for name, token in (getattr(self.config, "lang_to_id", None) or {}).items()
+        }
         self._languages = self._usable([options.language] if options.language else options.languages, warnings)
         self.language = options.language or getattr(self.config, "language", None)
-        self.prompt_for(None)  # Refuses an unknown language now.
+        self.prompts_for(None)  # Refuses an unknown language now.
         with self._encoding:
             hints = options.hotwords, options.prompt or ""
             self.context = prompts.context_for(self.runner.model, self.tokenizer, *hints, warnings)
@@ -85,18 +92,21 @@ class WhisperPipeline(Recognizer):
     def stream(self, clip: Clip, samples: int) -> ClipStream:
         return _WhisperStream(clip, samples <= self.longest_chunk, self)
 
-    def prompt_for(self, clip: Clip | None) -> Prompt:
+    def prompts_for(self, clip: Clip | None) -> Prompts:
         """A language that was asked for comes first, then the row's, then detection."""
         config, row = self.config, None if self.options.language else self._row_language(clip)
         code = prompts.code_of(row, config) if row and prompts.takes_a_language(config) else None
         named: Sequence[str | None] = [code] if code else self._languages
         first, *others = (prompts.prompt_for(config, each, self.options.task, True) for each in named or [None])
         if not others:
-            return Prompt(first)
-        return Prompt([first[0], prompts.DETECT, *first[2:]], [each[1] for each in (first, *others)])
+            return Prompts(first, list(self._codes))
+        return Prompts([first[0], prompts.DETECT, *first[2:]], [each[1] for each in (first, *others)])
 
     def untimed(self, prompt: Sequence[int]) -> list[int]:
-        return [*prompt, first_timestamp(self.config, self.runner.model.config.vocab_size) - 1]
+        return [*prompt, timestamp_tokens(self.runner.model).start - 1]
+
+    def language_in(self, prompt: Sequence[int]) -> str | None:
+        return next((self._codes[token] for token in prompt if token in self._codes), None)
 
     def features(self, audio: Waveform) -> Tensor:
         return self.frontend.collate([audio], self.longest_chunk)[self.frontend.input_name]
@@ -115,7 +125,8 @@ class WhisperPipeline(Recognizer):
 
         def write(clip: Clip, waveform: Waveform, found: dict[str, Tensor], slot: Slot) -> Writing:
             slot.encode(features := self.features(waveform))
-            prompt, timed = slot.with_language(*vars(self.prompt_for(clip)).values()), self.options.timestamps
+            own, timed = self.prompts_for(clip), self.options.timestamps
+            prompt = slot.with_language(own.tokens, own.among)
             prompt = prompt if timed else self.untimed(prompt)
             written = yield Request(prompt, self.runner.model.config.max_target_positions, timed, self.context)
             tokens = [*self.context, *prompt, *written.tokens]
@@ -128,7 +139,7 @@ class WhisperPipeline(Recognizer):
 
     def _rehearse(self, slot: Slot) -> Writing:
         """Meets every graph, since any later call may bring a prompt or ask for word times."""
-        prompt = self.prompt_for(None).tokens
+        prompt = self.prompts_for(None).tokens
         slot.encode(self.features(np.zeros(0, np.float32)))
         slot.with_language([prompt[0], prompts.DETECT])
         yield Request(prompt := slot.with_language(prompt), len(prompt) + 2, False, (prompt[0],))
@@ -157,29 +168,22 @@ class _WhisperStream(ClipStream):
 
     def __init__(self, clip: Clip, is_short: bool, pipeline: WhisperPipeline) -> None:
         super().__init__(clip, pipeline)
-        self._pipeline, self._prompt, window = pipeline, pipeline.prompt_for(clip), pipeline.longest_chunk
+        self._pipeline, self._prompts, window = pipeline, pipeline.prompts_for(clip), pipeline.longest_chunk
         self._decoded, self._told, self.is_sequential = Decoded(), 0, not pipeline.options.vad
         # Only word times can divide a segment at a pause again.
         joins = pipeline.can_align or (is_short and not pipeline.options.timestamps)
         self._speech, self._windows = SpeechSegmenter(window, is_short, joins), Windows(window, window)
-        self._only_task = DecodeTask(pipeline, self._prompt, AudioBuffer(is_whole=is_short))
+        self._only_task = DecodeTask(pipeline, self._prompts, AudioBuffer(is_whole=is_short))
 
     def feed(self, samples: Waveform | None) -> Iterator[Chunk]:
         for start, window, is_last in self._windows.feed(samples) if self.is_sequential else ():
             yield Chunk(start, len(window), partial(self._only_task.continued, window, is_last))
         for speech in () if self.is_sequential else self._speech.feed(samples):
-            task = partial(DecodeTask(self._pipeline, self._prompt, speech), self._pipeline.features(speech.samples))
+            task = partial(DecodeTask(self._pipeline, self._prompts, speech), self._pipeline.features(speech.samples))
             yield Chunk(speech.in_clip(0), len(speech.samples), task)
 
     def add(self, chunk: Chunk) -> None:
-        self._decoded.segments += chunk.output.segments
-        self._decoded.words += chunk.output.words if self._pipeline.options.word_timestamps else ()
-        self._decoded.samples += chunk.output.samples
-        name = getattr(self.clip, "audio", self.clip.id)
-        for time in chunk.output.overflows:
-            self.warnings.append(
-                f"At {time:.1f} s of {name}, Whisper wrote until it had no room left. Check that text."
-            )
+        self._decoded.add(chunk.output)
 
     def delta(self) -> str:
         texts = [segment.text for segment in self._decoded.segments[max(self._told - 1, 0) :]]
@@ -187,13 +191,16 @@ class _WhisperStream(ClipStream):
         return join_segments(texts)[len(before.strip()) :]
 
     def finish(self, samples: int) -> Transcript:
-        codes, decoded = getattr(self._pipeline.config, "lang_to_id", None) or {}, self._decoded
-        language = next((name.strip("<|>") for name, token in codes.items() if token in self._prompt.tokens), None)
+        """Its language is the one that most of its text is in."""
+        decoded, letters = self._decoded, Counter[str | None]()
+        for segment in decoded.segments:
+            letters[segment.language] += len(segment.text.encode())
+        self.warnings += (problem.format(name_of(self.clip)) for problem in decoded.problems)
         return Transcript(
             join_segments(segment.text for segment in decoded.segments),
             samples / self.rate,
-            tuple(word._replace(word=word.word.strip()) for word in decoded.words),
-            tuple(Segment(x.text.strip(), x.start, x.end, language=language, **vars(x)) for x in decoded.segments),
-            language,
-            (samples - decoded.samples) / self.rate,
+            tuple(word._replace(word=word.word.strip()) for word in decoded.words if self._pipeline.wants_words),
+            tuple(segment._replace(text=segment.text.strip()) for segment in decoded.segments),
+            max(letters, key=letters.__getitem__, default=self._pipeline.language_in(self._prompts.tokens)),
+            max(samples - decoded.samples, 0) / self.rate,
         )

@@ -13,16 +13,16 @@ _GIVEN, _UNTIMED, _UNTIMED_START, _TIMED, _TIMED_START, _SEGMENT_CLOSED, _MORE_I
 class Rules:
     """Everything that differs between two calls is in tensors, so one graph serves all."""
 
-    def __init__(self, config: Any, vocab_size: int, device: torch.device) -> None:
-        self.first_timestamp = first_timestamp(config, vocab_size)
-        self._times = torch.arange(self.first_timestamp, vocab_size, dtype=torch.int32, device=device)
+    def __init__(self, config: Any, vocab_size: int, times: range, device: torch.device) -> None:
+        self.timestamps = times
+        self._times = torch.arange(times.start, times.stop, dtype=torch.int32, device=device)
         self._table = torch.zeros(7, vocab_size, dtype=torch.float32, device=device)
         self._not_a_language = torch.zeros(vocab_size, dtype=torch.float32, device=device)
         self.end = torch.zeros(1, dtype=torch.int32, device=device)
 
     def load(self, config: Any) -> None:
         """Follow the generation `config`."""
-        table, first = torch.zeros(self._table.shape, dtype=torch.float32), self.first_timestamp
+        table, first = torch.zeros(self._table.shape, dtype=torch.float32), self.timestamps.start
 
         def known(tokens: Any) -> list[int]:
             return [token for token in tokens or () if 0 <= token < table.shape[1]]
@@ -30,6 +30,7 @@ class Rules:
         table[_UNTIMED:, known(config.suppress_tokens)] = NEVER
         table[_UNTIMED_START : _TIMED_START + 1 : 2, known(config.begin_suppress_tokens)] = NEVER
         table[_TIMED:, first - 1] = table[_TIMED_START, :first] = table[_SEGMENT_CLOSED, : end_token(config)] = NEVER
+        table[_TIMED_START : _SEGMENT_CLOSED + 1, self.timestamps.stop :] = NEVER
         table[_MORE_IS_SAID, end_token(config)] = NEVER
         if (latest := getattr(config, "max_initial_timestamp_index", None)) is not None:
             table[_TIMED_START, first + latest + 1 :] = NEVER
@@ -51,7 +52,7 @@ class Rules:
         While `count` is negative the prompt is being read, and nothing is banned.
         A segment that opens before the timestamp `until` must get text. All but `recent` are `[..., 1]`.
         """
-        first, timed = self.first_timestamp, timed & (count >= 0)
+        first, last, timed = self.timestamps.start, self.timestamps.stop, timed & (count >= 0)
         after_timestamp = timed & (recent[..., 1:] >= first)
         opens_text = after_timestamp & ((recent[..., :1] >= first) | (count < 2))
         closes_text = after_timestamp & ~opens_text
@@ -62,10 +63,12 @@ class Rules:
             return scores
         # Time never runs backwards, and only the start of a segment may repeat the end of the one before.
         too_early = timed & (self._times < largest + (~closes_text).int())
-        text, times = scores[..., :first], torch.where(opens_text | too_early, NEVER, scores[..., first:])
+        text, times = scores[..., :first], torch.where(opens_text | too_early, NEVER, scores[..., first:last])
         # All timestamps together compete with the best word.
-        prefers_timestamp = timed & (log_total(times) > text.amax(-1, keepdim=True))
-        return torch.cat([text + prefers_timestamp.float() * NEVER, times], -1)
+        texts = [text, scores[..., last:]] if last < logits.shape[-1] else [text]
+        best = torch.cat([each.amax(-1, keepdim=True) for each in texts], -1).amax(-1, keepdim=True)
+        ban = (timed & (log_total(times) > best)).float() * NEVER
+        return torch.cat([text + ban, times, *(added + ban for added in texts[1:])], -1)
 
 
 def log_total(logits: Tensor) -> Tensor:
@@ -73,9 +76,11 @@ def log_total(logits: Tensor) -> Tensor:
     return logits.amax(-1, keepdim=True) - logits.log_softmax(-1).amax(-1, keepdim=True)
 
 
-def first_timestamp(config: Any, vocab_size: int) -> int:
-    untimed = getattr(config, "no_timestamps_token_id", None)
-    return vocab_size if untimed is None else min(untimed + 1, vocab_size)
+def timestamp_tokens(model: Any) -> range:
+    """One per frame of the encoder, and one for its end. Tokens that were added to the vocabulary lie above them."""
+    untimed, size = getattr(model.generation_config, "no_timestamps_token_id", None), model.config.vocab_size
+    first = size if untimed is None else min(untimed + 1, size)
+    return range(first, min(first + model.config.max_source_positions + 1, size))
 
 
 def end_token(config: Any) -> int:

@@ -132,7 +132,8 @@ class Search:
         start, begin, limit, timed, until = self.settings[:, :5].int().split(1, dim=1)
         count, places = position + 1 - begin, _range(length, position)
         is_written = (places >= begin) & (places <= position)
-        written = torch.where(is_written[:, None], self.tokens, -1)
+        is_text = self.tokens >= rules.timestamps.stop  # An added token's id would pass for a late timestamp.
+        written = torch.where(is_written[:, None], torch.where(is_text, 0, self.tokens), -1)
         recent = torch.cat([position - 1, position], 1).clamp(min=0)[:, None].expand(-1, beams, -1).long()
         largest = written.float().amax(-1, keepdim=True).int()
         history = written.gather(2, recent), largest, count[:, None]

@@ -9,7 +9,7 @@ from ....ops.precision import full_precision
 from ..cache import FixedMemory
 from .alignment import affinity, alignment_heads
 from .memory import Buffers, PassMemory, StepMemory
-from .rules import Rules, end_token, first_timestamp
+from .rules import Rules, end_token, timestamp_tokens
 from .sampling import Sampler
 from .search import Search
 
@@ -29,7 +29,7 @@ class DecodingState:
             model.config, slots, beams, lambda *shape: new(shape, dtype=autocast or model.dtype, device=device)
         )
         self._search, self._sampler = Search.idle(slots, beams, self.length, device), Sampler(device)
-        self.rules = Rules(model.generation_config, model.config.vocab_size, device)
+        self.rules = Rules(model.generation_config, model.config.vocab_size, timestamp_tokens(model), device)
         self.end, _, self._heads = self.constants_of(model)
         self.slots, self.positions, self.samples = slots, self.length, True
         """What a step covers. Where a new shape is free, the loop lowers these to what is in use."""
@@ -37,8 +37,7 @@ class DecodingState:
     @staticmethod
     def constants_of(model: Any) -> tuple[Any, ...]:
         """What the graphs freeze of the generation config."""
-        config = model.generation_config
-        return end_token(config), first_timestamp(config, model.config.vocab_size), alignment_heads(model)
+        return end_token(model.generation_config), timestamp_tokens(model), alignment_heads(model)
 
     def encode(self, slot: Tensor, features: Tensor) -> Tensor:
         with self._precision():
@@ -47,10 +46,17 @@ class DecodingState:
                 self._buffers.keep_encoded(index, slot, layer.encoder_attn.keys_and_values(encoded))
         return slot + 1
 
-    def detect(self, slot: Tensor, start: Tensor) -> Tensor:
-        """The logits after the `start` token `[1, 1]`, with all but the languages ruled out."""
-        logits = self._logits(start, PassMemory(self._buffers, slot, 1))
-        return self.rules.languages(logits[0])
+    def detect(self, slot: Tensor, start: Tensor, spans: Tensor) -> Tensor:
+        """For each of `spans` `[N, 2]` of frames, the languages' log probabilities if only those frames were there.
+
+        Each is a `start` token `[1, 1]` by itself, so one pass serves them all. Other tokens are ruled out.
+        """
+        memory, rows = PassMemory(self._buffers, slot, len(spans)), torch.arange(len(spans), device=spans.device).int()
+        frames = torch.arange(self.model.config.max_source_positions, dtype=torch.int32, device=spans.device)
+        memory.cross_mask = ((spans[:, :1] <= frames) & (frames < spans[:, 1:]))[None, None]
+        tokens = start.expand(1, len(spans))
+        alone = {"attention_mask": (rows[:, None] == rows)[None, None], "position_ids": torch.zeros_like(tokens)}
+        return self.rules.languages(self._logits(tokens, memory, **alone)[0])
 
     def prefill(self, slot: Tensor, context: Tensor) -> Tensor:
         """Put `context` `[1, N]` into the cache in one pass. It may be padded at its end."""
@@ -81,9 +87,15 @@ class DecodingState:
         `sizes` says how many tokens and frames are real.
         """
         memory = PassMemory(self._buffers, slot, tokens.shape[1])
-        logits = self._logits(tokens, memory)[0, :, : self.end]
+        logits, added = self._logits(tokens, memory)[0], self.rules.timestamps.stop
+        logits = (
+            torch.cat([logits[:, : self.end], logits[:, added:]], 1)
+            if added < logits.shape[1]
+            else logits[:, : self.end]
+        )
         with full_precision(logits.device):
-            following = torch.cat([tokens[0, 1:], tokens[0, :1]]).clamp(max=self.end - 1)
+            following = torch.cat([tokens[0, 1:], tokens[0, :1]])
+            following = torch.where(following < added, following.clamp(max=self.end - 1), following - added + self.end)
             scores = torch.stack([memory.cross_scores(layer, head) for layer, head in self._heads])
             frames = torch.arange(scores.shape[2], dtype=torch.int32, device=scores.device)
             affinities = affinity(scores, memory.positions.int() < sizes[:1], frames < sizes[1:])

@@ -11,6 +11,7 @@ from .lexicon import Lexicon
 
 # In log10. The models' own figures for <unk> range from -1 to -100, so they are not used.
 UNKNOWN_WORD, UNKNOWN_LETTER, UNLISTED_HOTWORD = -8.0, -0.2, -6.0
+UNKNOWN_PER_DECADE = -1.75
 HOTWORD_LETTER, HOTWORD_MOST = 1.5, 12.0
 _MOST_HOTWORDS, _LONGEST_HOTWORD, _CACHED = 10_000, 100, 1 << 16
 
@@ -33,6 +34,7 @@ class Scorer:
     ) -> None:
         self.spelling, self._lexicon = spelling, lexicon
         self._weight, self._bonus = lm_weight * math.log(10), word_bonus
+        self._unknown = unknown_word(len(lexicon.ids)) if lexicon else 0.0
         fold = lexicon.fold if lexicon else str
         self._letters = {id: fold(text) for id, text in spelling.letters.items()}
         self._phrases = {fold(phrase) for phrase in _spelled(hotwords, spelling)}
@@ -81,7 +83,13 @@ class Scorer:
         return [ending for start in starts if (ending := phrase[start:] + word) in self._beginnings]
 
     def _unlisted(self, word: str, hot: set[str]) -> float:
-        return UNLISTED_HOTWORD if word in hot else UNKNOWN_WORD + UNKNOWN_LETTER * len(word)
+        unknown = self._unknown + UNKNOWN_LETTER * len(word)
+        return max(UNLISTED_HOTWORD, self._unknown) if word in hot else unknown
+
+
+def unknown_word(vocabulary: int) -> float:
+    """A model of few words must expect others. If each cost much, the search would glue them together to save that."""
+    return max(UNKNOWN_WORD, UNKNOWN_PER_DECADE * math.log10(max(vocabulary, 1)))
 
 
 def _bonus_for(text: str) -> float:
