@@ -44,7 +44,7 @@ class ClipStream(Stream):
         result = self.finish(samples)
         if self.turns:
             result = with_turns(result, self.turns)
-        elif isinstance(result, Transcript) and getattr(self.clip, "has_separate_voices", False):
+        elif type(result) is Transcript and getattr(self.clip, "has_separate_voices", False):
             name = name_of(self.clip)
             self.warnings.append(
                 f"The channels of {name} hold different speech, and were mixed. Add --speakers channels."
