@@ -61,9 +61,15 @@ class Slot:
         language = max(among, key=scores.__getitem__) if among else int(scores.argmax())
         return [language if token == DETECT else token for token in prompt]
 
-    def align(self, prompt: Sequence[int], text: Sequence[int], frames: int) -> tuple[Tensor, Tensor]:
-        """The probability of each token of `text`; and for those and the end, the affinity to the first `frames`."""
+    def align(
+        self, prompt: Sequence[int], text: Sequence[int], frames: int, confidences: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The probability of each token of `text`; and for those and the end, the affinity to the first `frames`.
+
+        The probabilities are half of the work, and mean nothing unless `confidences` are asked for.
+        """
         batch, tokens = self._batch, [*prompt, *text]
+        batch.state.confidences = confidences or batch.is_static
         sizes = torch.tensor([len(tokens), frames], dtype=torch.int32)
         rows = batch.read(batch.run("align", self.index, batch.padded(tokens, batch.state.length), sizes))
         return rows[len(prompt) - 1 : len(tokens) - 1, 0], rows[len(prompt) - 1 : len(tokens), 1 : 1 + frames]

@@ -96,7 +96,8 @@ def test_affinities_and_probabilities_are_those_of_stocks_attention_whatever_the
 
     def task(slot):
         slot.encode(audio)
-        found.extend(slot.align(GERMAN, text, 30))
+        found.extend(slot.align(GERMAN, text, 30, True))
+        assert torch.equal(slot.align(GERMAN, text, 30, False)[1], found[1])
         yield from ()
 
     batch_for(ours, 2).complete([task])

@@ -40,7 +40,7 @@ def install(monkeypatch, tokenizer, words_per_segment=4, edit=lambda tokens, req
             tokens += [some[0][1], *text, some[-1][2]] if request.timestamps else text
         return edit(tokens, request)
 
-    def align(slot, prompt, text, frames):
+    def align(slot, prompt, text, frames, confidences):
         """As in Whisper, a word's first token takes the pause before it."""
         ends = [0, *(round(end * 50) for *_, end in words_in(slot.audio))]
         affinity = -torch.ones(len(text) + 1, frames)

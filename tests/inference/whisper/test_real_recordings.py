@@ -71,7 +71,7 @@ def test_a_sentence_is_written_as_often_as_it_is_said(speech, base):
 @pytest.mark.parametrize("hint", ["prompt", "hotwords"])
 def test_a_hint_from_the_audio_loses_no_sentence(speech, base, hint):
     pool, draw, lost = sentences(speech, 2.4, 6.5), np.random.default_rng(0), []
-    alone = base([audio for audio, _ in pool])
+    alone = base([audio for audio, _ in pool], language="en")
     for number in range(20):
         chosen = draw.choice(len(pool), 4, replace=False)
         text = alone[chosen[number % 2 * number // 2 % 4]]

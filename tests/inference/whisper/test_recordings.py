@@ -268,7 +268,7 @@ def test_speech_that_the_text_leaves_out_is_decoded_again(whisper, monkeypatch, 
         texts = [(start, *tokenizer.encode(f" {x}", add_special_tokens=False), end) for x, start, end in words]
         return [token for each in texts for token in (each if request.timestamps else each[1:-1])]
 
-    def align(slot, prompt, text, frames):
+    def align(slot, prompt, text, frames, confidences):
         affinity = -torch.ones(len(text) + 1, frames)
         for index, (_, start, end) in enumerate(written[-1]):
             affinity[2 * index : 2 * index + 2, round(50 * start) : round(50 * end)] = 1

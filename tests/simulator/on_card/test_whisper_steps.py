@@ -27,8 +27,8 @@ def test_long_and_short_clips_with_every_option_capture_nothing_and_give_the_cpu
         results = card.transcribe(audio)
     assert (first[GRAPH], later[GRAPH], later["recipe"], later["uncaptured"], later["fallback"]) == (6, 0, 0, 0, 0)
     usage = card._pipeline.batcher.usage
-    # One for each clip's language and each window's word times.
-    assert 0 < later["host_read"] <= usage.counts.steps / 8 + len(audio) + usage.samples / 16_000
+    # One for each window's language, and one for its word times.
+    assert 0 < later["host_read"] <= usage.counts.steps / 8 + 2 * usage.samples / 16_000
     for actual, expected in zip(results, host.transcribe(audio), strict=True):
         assert actual.text == expected.text and [word[:3] for word in actual.words] == [w[:3] for w in expected.words]
     # More than one try of each window could take, and as many as the CPU's draws led to.

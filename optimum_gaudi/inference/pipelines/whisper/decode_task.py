@@ -211,7 +211,7 @@ class DecodeTask:
     def _align(self, spans: list[Span], slot: Slot, length: int) -> _Aligned:
         tokens = [[token for token in span.tokens if not self._end <= token < self._timestamps.stop] for span in spans]
         text, prompt = [token for some in tokens for token in some], self._pipeline.untimed(self._prompt)
-        probabilities, affinity = slot.align(prompt, text, max(length // self._tick, 1))
+        probabilities, affinity = slot.align(prompt, text, max(length // self._tick, 1), self._pipeline.wants_words)
         entries = [self._buffer.position + frame * self._tick for frame in entry_frames(affinity.numpy())]
         return _Aligned(tokens, probabilities, affinity.numpy(), entries)
 

@@ -144,7 +144,7 @@ class WhisperPipeline(Recognizer):
         slot.with_language([prompt[0], prompts.DETECT])
         yield Request(prompt := slot.with_language(prompt), len(prompt) + 2, False, (prompt[0],))
         if self.can_align:
-            slot.align(prompt, [], 1)
+            slot.align(prompt, [], 1, True)
 
     def _row_language(self, clip: Clip | None) -> str | None:
         return getattr(clip, "language", None) if self.options.row_languages else None

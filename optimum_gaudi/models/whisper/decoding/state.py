@@ -31,8 +31,8 @@ class DecodingState:
         self._search, self._sampler = Search.idle(slots, beams, self.length, device), Sampler(device)
         self.rules = Rules(model.generation_config, model.config.vocab_size, timestamp_tokens(model), device)
         self.end, _, self._heads = self.constants_of(model)
-        self.slots, self.positions, self.samples = slots, self.length, True
-        """What a step covers. Where a new shape is free, the loop lowers these to what is in use."""
+        self.slots, self.positions, self.samples, self.confidences = slots, self.length, True, True
+        """What the functions cover. Where a new shape is free, the loop lowers these to what is in use."""
 
     @staticmethod
     def constants_of(model: Any) -> tuple[Any, ...]:
@@ -56,7 +56,7 @@ class DecodingState:
         memory.cross_mask = ((spans[:, :1] <= frames) & (frames < spans[:, 1:]))[None, None]
         tokens = start.expand(1, len(spans))
         alone = {"attention_mask": (rows[:, None] == rows)[None, None], "position_ids": torch.zeros_like(tokens)}
-        return self.rules.languages(self._logits(tokens, memory, **alone)[0])
+        return self.rules.languages(self._logits(self._hidden(tokens, memory, **alone))[0])
 
     def prefill(self, slot: Tensor, context: Tensor) -> Tensor:
         """Put `context` `[1, N]` into the cache in one pass. It may be padded at its end."""
@@ -76,7 +76,7 @@ class DecodingState:
         search, width = self._search.first(self.slots), self.positions * self._buffers.beams
         latest, columns = search.feed()
         masks = {"attention_mask": search.seen[:, None, :, :width], "position_ids": search.position.long()}
-        logits = self._logits(latest, StepMemory(self._buffers, columns, width), **masks)
+        logits = self._logits(self._hidden(latest, StepMemory(self._buffers, columns, width), **masks))
         with full_precision(logits.device):
             search.advance(logits, self.rules, self._sampler if self.samples else None, self._no_speech)
             return search.report()
@@ -87,29 +87,38 @@ class DecodingState:
         `sizes` says how many tokens and frames are real.
         """
         memory = PassMemory(self._buffers, slot, tokens.shape[1])
-        logits, added = self._logits(tokens, memory)[0], self.rules.timestamps.stop
-        logits = (
-            torch.cat([logits[:, : self.end], logits[:, added:]], 1)
-            if added < logits.shape[1]
-            else logits[:, : self.end]
-        )
-        with full_precision(logits.device):
-            following = torch.cat([tokens[0, 1:], tokens[0, :1]])
-            following = torch.where(following < added, following.clamp(max=self.end - 1), following - added + self.end)
+        hidden = self._hidden(tokens, memory)[0]
+        probabilities = self._probabilities(hidden, tokens[0]) if self.confidences else hidden[:, :1].float() * 0
+        with full_precision(hidden.device):
             scores = torch.stack([memory.cross_scores(layer, head) for layer, head in self._heads])
             frames = torch.arange(scores.shape[2], dtype=torch.int32, device=scores.device)
-            affinities = affinity(scores, memory.positions.int() < sizes[:1], frames < sizes[1:])
-            return torch.cat([logits.softmax(-1).gather(1, following[:, None]), affinities], 1)
+            return torch.cat(
+                [probabilities, affinity(scores, memory.positions.int() < sizes[:1], frames < sizes[1:])], 1
+            )
 
     def move(self, source: int, target: int) -> None:
         """Never a graph: it keeps the busy slots together where a step covers only those."""
         for tensor in (*self._buffers.tensors(), *vars(self._search).values()):
             tensor[target] = tensor[source]
 
-    def _logits(self, tokens: Tensor, memory: FixedMemory, **masks: Tensor) -> Tensor:
+    def _probabilities(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """`[N, 1]`: that of each next token, among the tokens of text."""
+        logits, added = self._logits(hidden), self.rules.timestamps.stop
+        text = logits[:, : self.end]
+        text = torch.cat([text, logits[:, added:]], 1) if added < logits.shape[1] else text
+        following = torch.cat([tokens[1:], tokens[:1]])
+        following = torch.where(following < added, following.clamp(max=self.end - 1), following - added + self.end)
+        with full_precision(text.device):
+            return text.softmax(-1).gather(1, following[:, None])
+
+    def _hidden(self, tokens: Tensor, memory: FixedMemory, **masks: Tensor) -> Tensor:
         with self._precision():
-            hidden = self.model.model.decoder(tokens, cache=memory, use_cache=False, return_dict=True, **masks)
-            return self.model.proj_out(hidden.last_hidden_state).float()
+            output = self.model.model.decoder(tokens, cache=memory, use_cache=False, return_dict=True, **masks)
+        return output.last_hidden_state
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        with self._precision():
+            return self.model.proj_out(hidden).float()
 
     def _precision(self) -> Any:
         return torch.autocast(
