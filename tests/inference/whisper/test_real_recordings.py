@@ -77,8 +77,9 @@ def test_a_hint_from_the_audio_loses_no_sentence(speech, base, hint):
         text = alone[chosen[number % 2 * number // 2 % 4]]
         options = {"prompt": text} if hint == "prompt" else {"hotwords": sorted(text.split(), key=len)[-4:]}
         written = set(Score.of("", base(joined(pool[index][0] for index in chosen), **options)).hypothesis.split())
-        for words in (set(Score.of("", alone[index]).hypothesis.split()) for index in chosen):
-            lost += [(number, words)] * (len(words & written) < len(words) / 2)
+        for index in chosen:  # One that the model mishears alone may come out better among others.
+            forms = [set(Score.of("", text).hypothesis.split()) for text in (alone[index], pool[index][1])]
+            lost += [(number, alone[index])] * all(len(words & written) < len(words) / 2 for words in forms)
     assert not lost
 
 
