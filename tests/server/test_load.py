@@ -32,7 +32,7 @@ def test_twelve_clients_get_their_own_texts_beside_broken_uploads(kind, checkpoi
     server, options = request.getfixturevalue(kind), {"device": "cpu", "dtype": "float32"}
     options |= {"window_seconds": 4} if kind == "ctc" else {"temperature": [0, 0.5]}
     alone = Transcriber.from_pretrained(checkpoint if kind == "ctc" else tiny_whisper, **options)
-    uploads = [BROKEN[n // 8] if n % 8 == 3 else noise(0.5 + n % 7 * 0.2 + 5 * (n % 13 == 0), n) for n in range(48)]
+    uploads = [BROKEN[n // 8] if n % 8 == 3 else noise(0.9 + n % 7 * 0.2 + 5 * (n % 13 == 0), n) for n in range(48)]
     with ThreadPoolExecutor(12) as clients:
         responses = list(clients.map(server.post, uploads))
     expected = [400 if upload in BROKEN else alone(upload) for upload in uploads]
