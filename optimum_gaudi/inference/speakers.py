@@ -15,6 +15,7 @@ from ..data.audio.decoders import AudioError
 from ..data.audio.waveforms import ArrayClip, Clip, name_of
 from ..data.rttm import Turn
 from .transcript import Segment, Transcript, Word, as_written, ends_a_sentence, join_segments
+from .viterbi import cheapest_path
 
 # A turn's edges are taken to be off by about so many seconds.
 _EDGE_SECONDS = 0.06
@@ -54,16 +55,15 @@ def assign(words: Sequence[Word], turns: Sequence[Turn]) -> list[str]:
     spans = np.array([word[1:3] for word in timed], float)
     costs = np.stack([_cost(spans, [turn for turn in turns if turn.speaker == name]) for name in names], 1)
     costs = np.minimum(costs - costs.min(1, keepdims=True), _WORST)
-    totals, columns, origins = costs[0], np.arange(len(names)), []
-    for (before, word), row in zip(pairwise(timed), costs[1:], strict=True):
-        # Words that overlap are two speakers', so that is as good a place as a pause.
-        calm = max(min(abs(word.start - before.end) / _PAUSE_SECONDS, 1), 0.8 * ends_a_sentence(before.word))
-        changed = totals.min() + _CHANGE * (1 - 0.95 * calm)
-        origins.append(np.where(totals <= changed, columns, totals.argmin()))
-        totals = np.minimum(totals, changed) + row
-    path = list(accumulate(reversed(origins), lambda column, origin: origin[column], initial=totals.argmin()))[::-1]
+    path = cheapest_path(costs, [_cost_of_change(*pair) for pair in pairwise(timed)])
     seen = np.cumsum([word.start is not None for word in words]).clip(1) - 1
     return [names[path[index]] for index in seen]
+
+
+def _cost_of_change(before: Word, word: Word) -> float:
+    """Words that overlap are two speakers', so that is as good a place as a pause."""
+    calm = max(min(abs(word.start - before.end) / _PAUSE_SECONDS, 1), 0.8 * ends_a_sentence(before.word))
+    return _CHANGE * (1 - 0.95 * calm)
 
 
 def _cost(spans: NDArray[Any], turns: Sequence[Turn]) -> NDArray[Any]:

@@ -12,6 +12,7 @@ from ....execution.decoding import MOST_SPANS, Slot
 from ....models.silero import RATE
 from ....models.whisper.prompts import DETECT
 from ...segmenters.speech import SpeechChunk
+from ...viterbi import cheapest_path
 
 # In nats. A second of speech counts against a language by its log probability, within these limits.
 _WORST, _LONGEST_SECONDS, _CHANGE = -3.0, 4.0, 4.0
@@ -85,12 +86,7 @@ def _bounds(chunk: SpeechChunk) -> list[int]:
 
 def _best_path(scores: NDArray[Any], before: int | None) -> list[int]:
     """The column for each row of `scores`, when each change has a cost. So has leaving the column `before`."""
-    columns = np.arange(scores.shape[1])
-    totals, origins = np.zeros(len(columns)) if before is None else np.where(columns == before, 0, -_CHANGE), []
-    for row in scores:
-        origins.append(np.where(totals >= totals.max() - _CHANGE, columns, totals.argmax()))
-        totals = np.maximum(totals, totals.max() - _CHANGE) + row
-    path = [int(totals.argmax())]
-    for origin in reversed(origins[1:]):
-        path.append(int(origin[path[-1]]))
-    return path[::-1]
+    costs = -scores
+    if before is not None:
+        costs[0] += _CHANGE * (np.arange(costs.shape[1]) != before)
+    return cheapest_path(costs, [_CHANGE] * (len(costs) - 1))
