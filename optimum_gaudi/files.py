@@ -1,8 +1,9 @@
 """Writing results: one writer at a time, all or nothing, and over nothing unasked."""
 
+import hashlib
 import os
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -59,10 +60,16 @@ def append_durably(path: Path, content: bytes) -> None:
 
 def replace_file(path: Path, content: bytes) -> None:
     """All or nothing. A link at `path` is replaced, not followed. So is the draft that a killed run left."""
-    draft = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):08x}.draft")
+    draft = path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.draft")
     try:
         draft.unlink(missing_ok=True)
         append_durably(draft, content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def replace_files(contents: Mapping[Path, bytes]) -> None:
+    """Side by side, as each waits for the disk."""
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(replace_file, contents, contents.values()))

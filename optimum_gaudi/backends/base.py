@@ -24,6 +24,8 @@ class Backend:
     """Whether they have state that `get_rng_state` does not hold, and that only `torch.manual_seed` resets."""
     batch_seconds = 8.0
     """Padded audio that one inference batch should hold. Beyond it a CPU only loses cache."""
+    is_synchronous = False
+    """Whether an operation has finished when its call returns."""
     has_one_process = False
     """Whether a second process would find the device taken."""
 
@@ -51,6 +53,14 @@ class Backend:
 
     def synchronize(self) -> None:
         """Wait until the device has finished its work."""
+
+    def send(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """A copy on the device, made without waiting for the work that it has."""
+        return tensor.to(device)
+
+    def fetch_later(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """A function that gives their copies on the host, and waits for no work that is launched after this call."""
+        return lambda: [tensor.cpu() for tensor in tensors]
 
     @contextmanager
     def restoring_random_state(self) -> Iterator[None]:

@@ -16,8 +16,11 @@ def add_command(commands: Any) -> Parser:
     )
     parser.flag("model", default="facebook/wav2vec2-base-960h", help="CTC or Whisper; default: %(default)s")
     parser.flag("language", help="Whisper: that of the corpus; default: each contender detects it")
-    parser.flag("minutes", type=float, default=10, help="Whisper: of the clips joined into one recording; default: 10")
-    parser.flag("only", choices=["transcription", "training"])
+    parser.flag("minutes", type=float, default=10, help="of the clips joined into one recording; default: 10")
+    parser.flag("only", choices=["transcription", "training", "feeding"], help="feeding: the host's pace, with no peer")
+    parser.flag("hours", type=float, default=3, help="feeding: repeat the clips to this length; default: 3")
+    parser.flag("speed", type=float, help="feeding: the device's audio seconds per second; default: 70%% of the host's")
+    parser.flag("workers", type=int, metavar="N", help="ours; default: one per core")
     parser.flag("contenders", nargs="+", default=[], metavar="TEXT", help="only those with one of these in their name")
     parser.flag(
         "clips", type=int, default=25, metavar="N", help="to transcribe, evenly spread over the lengths; default: 25"
@@ -56,6 +59,9 @@ def _run(options: argparse.Namespace) -> None:
         options.rounds,
         options.language,
         options.minutes,
+        options.workers,
+        options.hours,
+        options.speed,
     )
     report = benchmark(options.data or str(demo), read_options(options), sizes, options.only, options.contenders)
     print(json.dumps(report) if options.json == Path("-") else _as_text(report))
@@ -65,11 +71,15 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _as_text(report: dict[str, Any]) -> str:
-    machine, peaks = report["machine"], report["matmul_gflops"]
+    machine = report["machine"]
+    title = f"{machine['device']}; {', '.join(f'{name} {number}' for name, number in report['versions'].items())}"
+    if "feeding" in report:
+        return "\n".join([title, *_feeding_lines(report["feeding"])])
+    peaks = report["matmul_gflops"]
     emulated = "" if machine["native_bf16"] else " (emulated)"
     int8 = f", {peaks['int8']:.0f} in int8" if "int8" in peaks else ""
     lines = [
-        f"{machine['device']}; {', '.join(f'{name} {number}' for name, number in report['versions'].items())}",
+        title,
         f"Matmul peak: {peaks['bf16']:.0f} GFLOP/s in bf16{emulated}, {peaks['fp32']:.0f} in fp32{int8}",
     ]
     for phase in filter(report.__contains__, ("transcription", "recording", "training")):
@@ -90,3 +100,19 @@ def _as_text(report: dict[str, Any]) -> str:
                 f"  {row['remark']}".rstrip()
             )
     return "\n".join(lines + [f"Without {name}: {why}." for name, why in report["absent"].items()])
+
+
+def _feeding_lines(table: dict[str, Any]) -> list[str]:
+    lines = [
+        f"Feeding a stand-in device from {table['workers']} workers. Rates are audio seconds per second.",
+        "",
+        f"{'':<26}{'hours':>6}{'rate':>7}{'of decoding':>13}{'device thread':>15}{'at the speed':>14}{'idle':>7}"
+        f"  cores for {table['card_speed']:.0f}",
+    ]
+    for row in table["runs"]:
+        lines.append(
+            f"{row['name']:<26}{row['audio_seconds'] / 3600:>6.1f}{row['rate']:>7.0f}{row['share_of_decoding']:>13.2f}"
+            f"{row['device_thread_rate']:>15.0f}{row['paced_speed']:>14.0f}{row['idle_share']:>7.1%}{row['cores']:>7.1f}"
+        )
+    stages = ", ".join(f"{stage} {rate:.0f}" for stage, rate in table["stages"].items())
+    return [*lines, "", f"Each stage alone, per CPU second: {stages}."]

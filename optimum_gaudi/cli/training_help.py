@@ -19,6 +19,7 @@ training:
   --per_device_train_batch_size N default: 8; with --gradient_accumulation_steps N
   --batch_seconds S               or as many clips as hold this much padded audio
   --max_graphs N                  most batch shapes; default: 8
+  --workers N                     processes that make batches; default: one per core
   --bf16 [False]                  default: where the device has it natively
   --gradient_checkpointing        less memory, more time
   --eval_strategy steps|epoch     evaluate during training; with --eval_steps N

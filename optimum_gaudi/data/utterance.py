@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from .audio.blocks import DAMAGED, LOST, TRUNCATED, Repairs
 from .audio.decoders import AudioError, Decoder, open_audio
@@ -20,6 +20,14 @@ class StoredAudio(Protocol):
 
     def digest(self) -> str:
         """Of its content."""
+
+
+class Learned(NamedTuple):
+    """What reading a clip has shown, which a worker passes on."""
+
+    duration: float | None
+    repairs: Repairs | None
+    has_separate_voices: bool
 
 
 @dataclass(slots=True)
@@ -50,6 +58,14 @@ class Utterance:
             with self.open() as decoder:
                 self._duration, self._repairs = self._span_in(decoder), decoder.repairs or None
         return self._duration
+
+    @property
+    def learned(self) -> Learned:
+        return Learned(self._duration, self._repairs, self.has_separate_voices)
+
+    @learned.setter
+    def learned(self, value: Learned) -> None:
+        self._duration, self._repairs, self.has_separate_voices = value
 
     @property
     def repairs(self) -> Repairs:

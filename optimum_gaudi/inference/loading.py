@@ -41,6 +41,7 @@ def recognizer_for(model: Any, extractor: Any, tokenizer: Any, run: RunOptions, 
     kind, frontend = _RECOGNIZERS[head.task], head.port.frontend(head.config, extractor)
     options = with_language_model(options, home) if kind.kind == CTC else options
     pipeline = kind(_runner(head, run, precision), frontend, tokenizer, run.batch_size, options)
+    pipeline.workers = run.workers
     if precision.config.measures and precision.config.file:
         pipeline.measure = Calibration(head, precision.config.file)
     return pipeline
@@ -136,4 +137,6 @@ class Model:
     def _vectors(self, model: Any, output: str, **rest: Any) -> VectorPipeline:
         runner = _runner(self._placed(model, precision := self.precision(VECTORS)), self.run, precision)
         frontend = self.checkpoint.frontend(model.config)
-        return VectorPipeline(runner, frontend, self.run.batch_size, self.options, output, **rest)
+        pipeline = VectorPipeline(runner, frontend, self.run.batch_size, self.options, output, **rest)
+        pipeline.workers = self.run.workers
+        return pipeline

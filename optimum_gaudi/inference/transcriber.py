@@ -128,10 +128,12 @@ class Transcriber:
             options = with_language_model(options, Checkpoint(self._pipeline.runner.model.name_or_path))
         return self._pipeline.with_options(options)
 
-    def _clips(self, items: Any, sampling_rate: int | None, channel: int | None) -> Iterator[Clip]:
+    def _clips(self, items: Any, sampling_rate: int | None, channel: int | None) -> Iterable[Clip]:
         if hasattr(items, "with_format") and hasattr(items, "__len__"):
-            yield from Corpus.open(items, ReadOptions(needs=None, channel=channel)).select()
-            return
+            return Corpus.open(items, ReadOptions(needs=None, channel=channel)).select()
+        return self._each_clip(items, sampling_rate, channel)
+
+    def _each_clip(self, items: Any, sampling_rate: int | None, channel: int | None) -> Iterator[Clip]:
         for index, item in enumerate(items):
             try:
                 clip = self._clip(item, f"Clip {index}", sampling_rate, channel)
@@ -168,7 +170,7 @@ def _is_one_clip(audio: Any) -> bool:
     return is_samples or is_file or not isinstance(audio, Iterable)
 
 
-def _lazily(pipeline: Recognizer, clips: Iterator[Clip]) -> Iterator[Transcript | AudioError]:
+def _lazily(pipeline: Recognizer, clips: Iterable[Clip]) -> Iterator[Transcript | AudioError]:
     """If the caller's own iterable fails, the clips that it gave before that still get their results."""
     failures: list[Exception] = []
 
@@ -178,6 +180,6 @@ def _lazily(pipeline: Recognizer, clips: Iterator[Clip]) -> Iterator[Transcript 
         except Exception as error:
             failures.append(error)
 
-    yield from pipeline.run(until_it_fails())
+    yield from pipeline.run(clips if isinstance(clips, Sequence) else until_it_fails())
     if failures:
         raise failures.pop()

@@ -31,7 +31,7 @@ class _WithAttributes:
         return type(self)(**self.to_row() | changes)
 
     def to_row(self) -> dict[str, Any]:
-        return self._asdict() | vars(self)  # type: ignore[attr-defined]
+        return dict(zip(self._fields, self, strict=True), **vars(self))  # type: ignore[attr-defined, call-overload]
 
 
 class _Word(NamedTuple):

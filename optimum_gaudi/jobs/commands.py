@@ -42,7 +42,7 @@ def transcribe(name: str, inputs: Any, output: Place, format: str | None = None,
     if format_of(TRANSCRIPTS, format, path_of(output))[0] in SUBTITLES:
         model = replace(model, options=replace(model.options, timestamps=True, subtitles=True))
     job = Job.of(model, model.recognizer_kind, Model.recognizer, None, job="transcribe")
-    return _run(job, inputs, [partial(open_formatted, TRANSCRIPTS, format, path_of(output), limits)], **flags)
+    return run_job(job, inputs, [partial(open_formatted, TRANSCRIPTS, format, path_of(output), limits)], **flags)
 
 
 def align(
@@ -52,23 +52,23 @@ def align(
     outputs: list[Open] = [partial(open_formatted, ALIGNMENTS, format, path_of(output), CueOptions().updated(flags))]
     if folder := path_of(cut):
         outputs.append(partial(open_cuts, folder))
-    return _run(job, inputs, outputs, folder, **flags)
+    return run_job(job, inputs, outputs, folder, **flags)
 
 
 def classify(name: str, inputs: Any, output: Place, format: str | None, top_k: int, **flags: Any) -> dict[str, Any]:
     if top_k < 1:
         raise UsageError(f"--top_k is {top_k}. Set it to 1 or more.")
     job = Job.of(model_of(name, flags), VECTORS, methodcaller("classifier", top_k), None, job="classify", top_k=top_k)
-    return _run(job, inputs, [partial(open_formatted, LABELS, format, path_of(output), CueOptions())], **flags)
+    return run_job(job, inputs, [partial(open_formatted, LABELS, format, path_of(output), CueOptions())], **flags)
 
 
 def embed(name: str, inputs: Any, output: Path, layer: int | None, pool: str | None, **flags: Any) -> dict[str, Any]:
     load = methodcaller("embedder", layer, pool)
     job = Job.of(model_of(name, flags), VECTORS, load, None, job="embed", layer=layer, pool=pool or "mean")
-    return _run(job, inputs, [partial(open_arrays, output)], **flags)
+    return run_job(job, inputs, [partial(open_arrays, output)], **flags)
 
 
-def _run(
+def run_job(
     job: Job,
     inputs: Any,
     outputs: Sequence[Open],

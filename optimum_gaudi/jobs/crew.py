@@ -6,17 +6,19 @@ import pickle
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from ..checkpoints import Checkpoint
+from ..data.audio.decoders import AudioError
 from ..data.audio.waveforms import Clip
 from ..errors import UsageError, first_line
 from ..inference.engine.request import Usage
 from ..inference.pipelines.base import Pipeline
+from ..inference.pipelines.sources import Then
 from ..log import logger
 from .links import SILENCE, Link, Signal
 
@@ -78,8 +80,6 @@ def _carry_out(
 
 
 class SharedRun:
-    """Iterating gives each clip's result or AudioError, in input order."""
-
     def __init__(
         self, pipeline: Pipeline[Any], clips: Sequence[Clip], owners: Sequence[int], links: Sequence[Link]
     ) -> None:
@@ -87,17 +87,25 @@ class SharedRun:
         self.usage, self.seconds = Usage(), 0.0
         """Afterwards: that of all processes, and the time that the slowest took after its warm-up."""
 
-    def __iter__(self) -> Iterator[Any]:
+    def results(self, then: Then) -> Generator[Any, None, None]:
+        """For each clip in input order, its AudioError or what `then` makes of its result."""
         due, own = deque(self._owners), deque[Any]()
-        with self.pipeline.runner.exclusive():
-            for result in self.pipeline.run([clip for clip, owner in zip(self._clips, due, strict=True) if not owner]):
+        mine = [clip for clip, owner in zip(self._clips, due, strict=True) if not owner]
+
+        def following() -> Any:
+            clip, owner = self._clips[-len(due)], due.popleft()
+            result = self._from(owner) if owner else own.popleft()
+            return then(clip, result) if owner and not isinstance(result, AudioError) else result
+
+        with self.pipeline.runner.exclusive(), closing(self.pipeline.run(mine, then)) as results:
+            for result in results:
                 own.append(result)
                 while due and (not self._links[due[0] - 1].inbox.empty() if due[0] else own):
-                    yield self._from(owner) if (owner := due.popleft()) else own.popleft()
+                    yield following()
             self.usage = self.pipeline.batcher.usage
             self.seconds = time.perf_counter() - self.usage.started
-        for owner in due:
-            yield self._from(owner) if owner else own.popleft()
+        while due:
+            yield following()
         for report in [self._from(link.peer) for link in self._links]:
             self.usage.add(report.usage)
             self.seconds = max(self.seconds, report.seconds)

@@ -1,9 +1,10 @@
 """The one driver behind `transcribe`, `evaluate`, `align`, `classify` and `embed`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tqdm.auto import tqdm
 
@@ -14,9 +15,11 @@ from ..errors import UsageError, first_line, some_of
 from ..inference.loading import Model
 from ..inference.pipelines.base import Pipeline
 from ..log import logger
+from ..workers.cores import default_workers
 from .crew import Crew, SharedRun
 from .outputs import Output
 from .settings import Settings
+from .writer import Writer
 
 _NAMES = {"text": "transcript", "label": "label"}
 
@@ -30,6 +33,7 @@ class Job:
     """What each clip must have."""
     settings: Settings | None = None
     """None for a model that is loaded already, whose work no journal can vouch for."""
+    workers: int | None = None
 
     @classmethod
     def of(cls, model: Model, kind: str, load: Callable[[Model], Any], needs: Any, **own: Any) -> "Job":
@@ -37,7 +41,7 @@ class Job:
         options = model.located_options(kind).resolved(kind)
         settings = Settings.of(model, options, kind, needs == "text", own)
         model = replace(model, options=replace(options, lm=model.options.lm))
-        return cls(model.checkpoint.name, partial(_load, model, load), needs, settings)
+        return cls(model.checkpoint.name, partial(_load, model, load), needs, settings, model.run.workers)
 
 
 def _load(model: Model, load: Callable[[Model], Any], kept: Mapping[str, Any]) -> Any:
@@ -70,7 +74,7 @@ def drive(job: Job, output: Output, crew: Crew | None = None, failed: Sequence[F
         logger.info("Skipping %d of %d clips, which %s already holds.", finished, len(output.clips), output.place)
     if outcome.warnings:
         logger.warning("Warnings on those: %d, such as: %s", len(outcome.warnings), outcome.warnings[0])
-    clips = _screened(clips, job.needs, outcome, is_all=len(clips) == len(output.clips))
+    clips = _screened(clips, job, outcome, is_all=len(clips) == len(output.clips))
     run = (crew or Crew()).share(job.model_name, partial(job.load, output.kept_options), clips) if clips else None
     try:
         output.start(run and run.pipeline)
@@ -102,9 +106,10 @@ def drive(job: Job, output: Output, crew: Crew | None = None, failed: Sequence[F
     return outcome
 
 
-def _screened(clips: list[Utterance], needs: str | None, outcome: Outcome, is_all: bool) -> list[Utterance]:
+def _screened(clips: list[Utterance], job: Job, outcome: Outcome, is_all: bool) -> list[Utterance]:
     """Reads every header, so that a mistake shows before the model is loaded."""
-    found = unreadable(clips)
+    needs, workers = job.needs, job.workers
+    found = unreadable(clips, default_workers() * (len(clips) > 1) if workers is None else workers)
     if is_all:
         refuse_if_mostly_unreadable(clips, found, share=1)
     for clip in without(clips, found):
@@ -115,20 +120,41 @@ def _screened(clips: list[Utterance], needs: str | None, outcome: Outcome, is_al
     return without(clips, found)
 
 
+class _Prepared(NamedTuple):
+    """What is left of a result once a worker has prepared it for the output."""
+
+    content: Any
+    duration: float
+    warnings: Sequence[str]
+    skipped: float
+    has_text: bool
+
+
+def _prepare(output: Output, clip: Utterance, result: Any) -> _Prepared:
+    skipped, has_text = getattr(result, "skipped", 0.0), bool(getattr(result, "text", ""))
+    return _Prepared(output.prepare(clip, result), result.duration, result.warnings, skipped, has_text)
+
+
 def _write_all(clips: Sequence[Utterance], run: SharedRun, output: Output, outcome: Outcome) -> None:
     skipped, silent = 0.0, []
-    with tqdm(total=len(clips), unit="clip", leave=False, disable=None) as bar:
-        for clip, result in zip(clips, run, strict=True):
+    with (
+        tqdm(total=len(clips), unit="clip", leave=False, disable=None) as bar,
+        Writer(output) as writer,
+        closing(run.results(partial(_prepare, output))) as results,
+    ):
+        for clip, result in zip(clips, results, strict=True):
             bar.update()
             if isinstance(result, AudioError):
                 outcome.fail(Finding(clip, "unreadable", str(result)))
                 continue
-            output.write(clip, result)
+            writer.put(clip, result.content)
             outcome.written, outcome.audio_seconds = outcome.written + 1, outcome.audio_seconds + result.duration
             outcome.warnings += result.warnings
-            if getattr(result, "skipped", 0):
-                skipped += result.skipped
-                silent += [] if result.text else [clip.id]
+            skipped += result.skipped
+            silent += [clip.id] if result.skipped and not result.has_text else []
+    logger.info(
+        "The device waited %.1f s of %.1f s for audio, and %.1f s for writing.", run.usage.waited, run.seconds, writer.waited
+    )
     if skipped:
         logger.info("%.1f s of %.1f s held no speech, and were skipped.", skipped, outcome.audio_seconds)
     if silent:

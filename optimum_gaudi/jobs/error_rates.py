@@ -81,7 +81,8 @@ class ErrorRates:
         if isinstance(model, Model):
             load = Model.emitter if self._tunes else Model.recognizer
             return Job.of(model, model.recognizer_kind, load, "text", **own)
-        return Job(model.runner.model.name_or_path or type(model.runner.model).__name__, lambda _: model, "text")
+        name = model.runner.model.name_or_path or type(model.runner.model).__name__
+        return Job(name, lambda _: model, "text", workers=model.workers)
 
     def _scores(self, clips: Sequence[Utterance], results: Sequence[Row]) -> list[Score]:
         pairs = zip(clips, results, strict=True)

@@ -62,6 +62,7 @@ class Journal:
             self._model = self._model_now(header.get("model", {}))
             difference = self._difference(header, clips) if header else None
             entries = [self._upgraded(row) if header["format"] == 1 else Entry(**row) for row in rows if "name" in row]
+            self._together = int(next((row["together"] for row in reversed(rows) if "together" in row), 1))
             self._published = {row["published"] for row in rows if "published" in row}
         except UsageError:
             raise
@@ -71,7 +72,8 @@ class Journal:
             name = re.sub(r"^\.|(\.\d+)?\.journal$", "", path.name)
             output = path.with_name(name) if "." in name else f"The {name} output in {path.parent}"
             raise UsageError(f"{output} was made with {difference}. Write elsewhere, or add --overwrite to replace it.")
-        self.last_name = entries[-1].name if entries else None
+        self.last_names = {entry.name for entry in entries[-self._together :]}
+        """Those whose results were being written last, so that a crash may have cut any of them short."""
         self.entries = {entry.name: entry for entry in entries}
         for entry in self.entries.values():
             entry.part = tuple(entry.part)
@@ -102,17 +104,23 @@ class Journal:
         header = {"format": _FORMAT, "version": __version__, "settings": self._settings.values}
         header |= {"defaults": self._settings.defaults, "model": self._model}
         published, ending = [{"published": each} for each in sorted(self._published)], [{"ending": self.ending}]
-        rows = [header, *published, *map(vars, self.entries.values()), *(ending if self.ending else [])]
+        rows = [header, *published, *map(vars, self.entries.values()), {"together": self._together}]
+        rows += ending if self.ending else []
         replace_file(self.path, encoded("".join(json.dumps(row) + "\n" for row in rows)))
 
-    def note(self, clip: Utterance, name: str, warnings: Sequence[str], output: str | None, result: Any = None) -> None:
+    def entry_for(
+        self, clip: Utterance, name: str, warnings: Sequence[str], output: str | None, result: Any = None
+    ) -> Entry:
+        """It reads the audio's file and changes nothing, so a worker can do it."""
         version = version_of(clip.audio)
-        audio = self._digests.of(clip.audio) if version == self._versions[id(clip)] else None  # It changed meanwhile.
+        is_unchanged = version == self._versions[id(clip)]
+        audio = self._digests.of(clip.audio) if is_unchanged else None
         where, inputs = (place_of(clip), self._relative(clip), part_of(clip)), (version, audio, self._language_of(clip))
-        self.entries[name] = entry = Entry(
-            name, *where, *inputs, output, self._settings.text_digest(clip), warnings, result
-        )
-        self._append(vars(entry))
+        return Entry(name, *where, *inputs, output, self._settings.text_digest(clip), warnings, result)
+
+    def note(self, entries: Sequence[Entry]) -> None:
+        self.entries.update((entry.name, entry) for entry in entries)
+        self._append(*map(vars, entries), {"together": len(entries)})
 
     def claim(self, path: Path) -> None:
         """Refuses a file that is to be published, if it exists and is not as this job left it."""
@@ -129,8 +137,8 @@ class Journal:
     def end(self, is_finished: bool) -> None:
         self._append({"ending": "finished" if is_finished else "stopped"})
 
-    def _append(self, row: Mapping[str, Any]) -> None:
-        append_durably(self.path, encoded(json.dumps(row) + "\n"))
+    def _append(self, *rows: Mapping[str, Any]) -> None:
+        append_durably(self.path, encoded("".join(json.dumps(row) + "\n" for row in rows)))
 
     def _language_of(self, clip: Utterance) -> str | None:
         return clip.language if self._settings.values.get("row_languages") else None

@@ -10,13 +10,15 @@ from ..data.corpora.inputs import distinct_names, wanted_names
 from ..data.corpora.layouts.own_outputs import digest_of
 from ..data.utterance import Utterance
 from ..errors import UsageError
-from ..files import append_durably, encoded, refuse_to_overwrite, replace_file
+from ..files import append_durably, encoded, refuse_to_overwrite, replace_file, replace_files
 from ..log import logger
 from ..printable import printable
-from .journal import Journal
+from .journal import Entry, Journal
 
 Render = Callable[[Utterance, str | None, Any], Any]
 """A clip's text or bytes, from the clip, its name among others, and its result."""
+Items = Sequence[tuple[Utterance, Any]]
+"""Clips, and what has been prepared for each."""
 _DEVICE_NAME = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 _ZEROS = bytes(8)
 """What a file system leaves where data had not reached the disk before a power cut."""
@@ -52,7 +54,12 @@ class Output:
         if self._journal:
             self._journal.start()
 
-    def write(self, clip: Utterance, result: Any) -> None:
+    def prepare(self, clip: Utterance, result: Any) -> Any:
+        """What `write` needs of a result. It runs on a host worker, so it may change nothing of this object."""
+        raise NotImplementedError
+
+    def write(self, items: Items) -> None:
+        """Several at once, which then share their waits for the disk."""
         raise NotImplementedError
 
     def end(self, is_finished: bool) -> None:
@@ -66,8 +73,11 @@ class Printed(Output):
         super().__init__(clips, None, None)
         self._render, self._stream = render, stream
 
-    def write(self, clip: Utterance, result: Any) -> None:
-        self._stream.write(self._render(clip, self.names[id(clip)] if len(self.names) > 1 else None, result))
+    def prepare(self, clip: Utterance, result: Any) -> str:
+        return self._render(clip, self.names[id(clip)] if len(self.names) > 1 else None, result)
+
+    def write(self, items: Items) -> None:
+        self._stream.write("".join(text for _, text in items))
         self._stream.flush()
 
 
@@ -88,12 +98,16 @@ class Files(Output):
         due = (clip for clip in clips if journal.overwrites or not (journal.is_current(clip) and self._is_there(clip)))
         self.todo = list(filter(self._may_write, due))
 
-    def write(self, clip: Utterance, result: Any) -> None:
-        if self._may_write(clip):
-            file, content = self.file_of(clip), encoded(self._render(clip, None, result))
+    def prepare(self, clip: Utterance, result: Any) -> tuple[Entry, bytes]:
+        content = encoded(self._render(clip, None, result))
+        return self._journal.entry_for(clip, self.names[id(clip)], result.warnings, digest_of(content)), content
+
+    def write(self, items: Items) -> None:
+        due = [(self.file_of(clip), *prepared) for clip, prepared in items if self._may_write(clip)]
+        for file, _, _ in due:
             file.unlink(missing_ok=True)  # Or a crash here would let an outdated one pass for finished.
-            self._journal.note(clip, self.names[id(clip)], result.warnings, digest_of(content))
-            replace_file(file, content)
+        self._journal.note([entry for _, entry, _ in due])
+        replace_files({file: content for file, _, content in due})
 
     def file_of(self, clip: Utterance) -> Path:
         return self._place / f"{file_stem(self.names[id(clip)])}.{self._ending}" if self._ending else self._place
@@ -138,10 +152,13 @@ class Lines(Output):
         if self.todo:
             replace_file(self._path, b"".join(self._kept))
 
-    def write(self, clip: Utterance, result: Any) -> None:
+    def prepare(self, clip: Utterance, result: Any) -> tuple[Entry, bytes]:
         line = encoded(self._render(clip, name := self.names[id(clip)], result))
-        self._journal.note(clip, name, result.warnings, _digest_of_line(line))
-        append_durably(self._path, line)
+        return self._journal.entry_for(clip, name, result.warnings, _digest_of_line(line)), line
+
+    def write(self, items: Items) -> None:
+        self._journal.note([entry for _, (entry, _) in items])
+        append_durably(self._path, b"".join(line for _, (_, line) in items))
 
     def end(self, is_finished: bool) -> None:
         """A rerun's lines belong between the earlier ones. Those of other inputs stay in front."""
@@ -159,8 +176,10 @@ class Lines(Output):
         lines = re.findall(rb".*\n|.+", content.removeprefix(b"\xef\xbb\xbf"))
         if not (lines := [line for line in lines if _ZEROS not in line]) or lines[-1].endswith(b"\n"):
             return lines
-        written = {printable(name) for name in journal.entries if journal.ending or name != journal.last_name}
-        if journal.ending == "finished" or self._name_in(lines[-1]) in written:
+        written = {printable(name): entry for name, entry in journal.entries.items()}
+        entry = written.get(self._name_in(lines[-1]))
+        is_whole = entry and (journal.ending or entry.name not in journal.last_names)
+        if journal.ending == "finished" or is_whole:
             return [*lines[:-1], lines[-1] + b"\n"]
         logger.warning("The last line of %s was cut short, and is written again: %r", self._path, lines[-1][:80])
         return lines[:-1]
@@ -194,10 +213,14 @@ class Collected(Output):
         super().start(pipeline)
         self._pipeline = pipeline
 
-    def write(self, clip: Utterance, result: Any) -> None:
-        self.results[id(clip)] = summary = self._summarize(self._pipeline, clip, result)
+    def prepare(self, clip: Utterance, result: Any) -> tuple[Entry | None, Any]:
+        summary, journal = self._summarize(self._pipeline, clip, result), self._journal
+        return journal and journal.entry_for(clip, self.names[id(clip)], result.warnings, None, summary), summary
+
+    def write(self, items: Items) -> None:
+        self.results.update((id(clip), summary) for clip, (_, summary) in items)
         if self._journal:
-            self._journal.note(clip, self.names[id(clip)], result.warnings, None, summary)
+            self._journal.note([entry for _, (entry, _) in items])
 
     def end(self, is_finished: bool) -> None:
         super().end(is_finished)
@@ -218,10 +241,13 @@ class Several(Output):
         for part, _ in self._parts:
             part.start(pipeline)
 
-    def write(self, clip: Utterance, result: Any) -> None:
-        for part, due in self._parts:
-            if id(clip) in due:
-                part.write(clip, result)
+    def prepare(self, clip: Utterance, result: Any) -> list[Any]:
+        return [part.prepare(clip, result) if id(clip) in due else None for part, due in self._parts]
+
+    def write(self, items: Items) -> None:
+        for index, (part, due) in enumerate(self._parts):
+            if own := [(clip, prepared[index]) for clip, prepared in items if id(clip) in due]:
+                part.write(own)
 
     def end(self, is_finished: bool) -> None:
         for part, _ in self._parts:

@@ -15,7 +15,9 @@ def normalize(waveform: NDArray[Any]) -> NDArray[Any]:
     """Zero mean and unit variance over the clip's own samples, with the feature extractor's epsilon."""
     if waveform.size == 0:
         return waveform
-    return (waveform - waveform.mean()) / np.sqrt(waveform.var() + np.float32(1e-7))
+    centred = waveform - waveform.mean()
+    centred /= np.sqrt(np.square(centred).mean() + np.float32(1e-7))
+    return centred
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,8 @@ class Frontend:
 
     def collate(self, rows: Sequence[NDArray[Any]], samples: int) -> dict[str, Tensor]:
         """The model's inputs, with each of `rows` padded to the positions of so many samples."""
-        values = np.zeros((len(rows), self.positions(samples), *rows[0].shape[1:]), np.float32)
-        for padded, row in zip(values, rows, strict=True):
-            padded[: len(row)] = row
-        mask = np.arange(values.shape[1]) < np.array([len(row) for row in rows])[:, None]
+        values = np.empty((len(rows), self.positions(samples), *rows[0].shape[1:]), np.float32)
+        mask = np.zeros(values.shape[:2], bool)
+        for padded, real, row in zip(values, mask, rows, strict=True):
+            padded[: len(row)], padded[len(row) :], real[: len(row)] = row, 0, True
         return {self.input_name: torch.from_numpy(values), "attention_mask": torch.from_numpy(mask)}

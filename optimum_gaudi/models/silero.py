@@ -4,6 +4,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
@@ -13,30 +14,45 @@ from ..errors import UsageError
 
 RATE, STEP, CONTEXT = 16_000, 512, 64
 _STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
+_FRAMES, _STEPS_IN_THE_CACHE = 4, 256
 
 State = tuple[Tensor, Tensor]
 
 
 class Silero:
-    """Only the LSTM has state, so all else takes every step at once."""
+    """Only the LSTM has state, so all else takes every step at once.
 
+    A step has four frames. Over so few, a convolution is quickest as one matrix, and the spectrum as an FFT.
+    """
+
+    @torch.autocast("cpu", enabled=False)
     def __init__(self, weights: dict[str, Tensor]) -> None:
-        self._weights = weights
+        self._taper, self._layers = weights["stft_conv.weight"][0, 0], list[tuple[Tensor, Tensor]]()
+        frames = _FRAMES
+        for name, stride in _STRIDES.items():
+            weight, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
+            units = torch.eye(frames * weight.shape[1], dtype=weight.dtype, device="cpu").unflatten(1, (frames, -1)).mT
+            responses = F.conv1d(units, weight, None, stride, 1).mT
+            frames = responses.shape[1]
+            self._layers.append((bias.repeat(frames), responses.flatten(1).contiguous()))
         self._recurrent = [weights[f"lstm_cell.{kind}_{of}"] for kind in ("weight", "bias") for of in ("ih", "hh")]
+        self._final = weights["final_conv.weight"][..., 0], weights["final_conv.bias"]
 
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)
     def __call__(self, steps: Tensor, state: State | None) -> tuple[Tensor, State]:
         """The probability of speech in each of `steps` `[N, CONTEXT + STEP]`, and the state after the last."""
-        weights = self._weights
-        frames = F.pad(steps, (0, CONTEXT), "reflect").unfold(1, 256, 128).contiguous()
-        hidden = torch.hypot(*F.linear(frames, weights["stft_conv.weight"][:, 0]).mT.chunk(2, dim=1))
-        for name, stride in _STRIDES.items():
-            hidden = F.conv1d(hidden, weights[f"{name}.weight"], weights[f"{name}.bias"], stride, 1).relu()
+        hidden = torch.cat([self._encoded(some) for some in steps.split(_STEPS_IN_THE_CACHE)])[:, None]
         before = state or (steps.new_zeros(1, 1, 128), steps.new_zeros(1, 1, 128))
-        hidden, output, cell = torch.lstm(hidden.mT, before, self._recurrent, True, 1, 0.0, False, False, False)
-        logits = F.linear(hidden.relu(), weights["final_conv.weight"][..., 0], weights["final_conv.bias"])
-        return logits.sigmoid().flatten(), (output, cell)
+        hidden, output, cell = torch.lstm(hidden, before, self._recurrent, True, 1, 0.0, False, False, False)
+        return F.linear(hidden.relu(), *self._final).sigmoid().flatten(), (output, cell)
+
+    def _encoded(self, steps: Tensor) -> Tensor:
+        frames = torch.cat([steps, steps[:, -CONTEXT - 1 : -1].flip(1)], 1).unfold(1, 256, 128)
+        hidden = torch.from_numpy(np.abs(torch.fft.rfft(frames * self._taper).numpy())).flatten(1)
+        for bias, matrix in self._layers:
+            hidden = torch.addmm(bias, hidden, matrix).relu_()
+        return hidden
 
 
 @cache

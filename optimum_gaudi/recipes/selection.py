@@ -114,7 +114,7 @@ def screen(clips: Clips, held_out: Iterable[Utterance], data: CorpusArguments, o
     for clip in clips.everything if data.trust_manifest_durations else ():
         clip.trust_stated_duration()
     for part in (clips.train, clips.evaluation, clips.validation):
-        found = unreadable(part, data.preprocessing_num_workers or 1)
+        found = unreadable(part, data.preprocessing_num_workers)
         refuse_if_mostly_unreadable(part, found, share=0.51)
         clips.leave_out(found, of_evaluation_too=True)
     clips.leave_out(unfit(clips.everything, options.needs), of_evaluation_too=True)

@@ -7,9 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ..backends.monitor import Monitor
-from ..execution.decoding import Counts
 from ..inference.engine.core import Engine
-from ..inference.engine.request import Request
+from ..inference.engine.request import Request, Usage
 from ..inference.transcript import Transcript
 
 _PREFIX = "optimum_gaudi"
@@ -18,7 +17,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry, self._counts, self._monitor, self._compilations = CollectorRegistry(), Counts(), Monitor(), 0.0
+        self.registry, self._usage, self._monitor, self._compilations = CollectorRegistry(), Usage(), Monitor(), 0.0
         own: dict[str, Any] = {"namespace": _PREFIX, "registry": self.registry}
         self.requests = Counter(
             "requests", "Transcription requests by status; 499 if the client left.", ["status"], **own
@@ -34,7 +33,7 @@ class Metrics:
         self.registry.register(self)
 
     def watch(self, engine: Engine, monitor: Monitor) -> None:
-        self._counts, self._monitor, scheduler = engine.batcher.usage.counts, monitor, engine.scheduler
+        self._usage, self._monitor, scheduler = engine.batcher.usage, monitor, engine.scheduler
         self._waiting.set_function(lambda: sum(each.queue_seconds is None for each in scheduler.requests))
         self._running.set_function(lambda: sum(each.queue_seconds is not None for each in scheduler.requests))
         self.ask_the_device()
@@ -49,11 +48,12 @@ class Metrics:
         self._compilations = self._monitor.counters().get("graph_compilations", 0)
 
     def collect(self) -> Iterator[Metric]:
-        counts = self._counts
+        counts = self._usage.counts
         for name, meaning, value in (
             ("batches", "Forward passes, or steps of a decoder.", counts.steps),
             ("batch_rows", "Their rows.", counts.slot_steps),
             ("batch_real_rows", "Those that did a request's work.", counts.busy_slot_steps),
+            ("device_wait_seconds", "In which the device was idle while audio was being read.", self._usage.waited),
             ("compilations", "Graphs that the card has compiled, warm-up included.", self._compilations),
         ):
             yield CounterMetricFamily(f"{_PREFIX}_{name}", meaning, value)

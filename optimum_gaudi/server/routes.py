@@ -20,13 +20,15 @@ from ..data.audio.decoders import AudioError
 from ..data.audio.in_memory import InMemoryAudio
 from ..data.audio.tails import FileContent
 from ..data.audio.waveforms import Clip
-from ..data.utterance import Utterance
+from ..data.hosts import killed_its_worker
+from ..data.utterance import Learned, Utterance
 from ..inference.engine.core import Engine
 from ..inference.options import CHANNELS
 from ..inference.pipelines.base import Recognizer
 from ..inference.speakers import channels_of, merged
 from ..inference.transcript import Transcript
 from ..jobs.formats import SUBTITLES
+from ..workers.pool import WorkerError
 from .admission import AdmissionMiddleware
 from .errors import APIError
 from .fields import Fields, opea_request
@@ -107,6 +109,7 @@ class Routes:
     def _prepare(self, fields: Fields, file: Any) -> tuple[Utterance, Recognizer]:
         """The clip has no path and no name of the client's, so nothing in it can lead to another file."""
         clip, options = Utterance(_NAME, InMemoryAudio(FileContent(file), _NAME)), dict(fields.options)
+        clip.learned = self._on_a_worker(_read_header, clip)
         if clip.duration > (limit := self._settings.max_audio_seconds):
             raise AudioError(
                 f"The audio is {clip.duration:.1f} s long, and the limit is {limit:g} s. "
@@ -116,6 +119,13 @@ class Routes:
             options["word_timestamps"] = True
         given = replace(self.pipeline.given.updated(options), subtitles=fields.format in SUBTITLES)
         return clip, self.pipeline.with_options(given, fields.warnings)
+
+    def _on_a_worker(self, work: Any, clip: Utterance) -> Any:
+        """An upload that crashes a decoder must not take the server with it."""
+        for _ in range(2):  # One death may be the system's doing.
+            if not isinstance(error := (future := self.engine.hosts.submit(work, clip)).exception(), WorkerError):
+                return future.result()
+        raise killed_its_worker(_NAME, error)
 
     async def _events(self, http: Request, clip: Utterance, pipeline: Recognizer, streams: bool) -> AsyncIterator[Any]:
         """Deltas if it `streams`, and then the transcript."""
@@ -142,6 +152,11 @@ class Routes:
             raise APIError(f"No words were found, and {damage}", "file")
         self.metrics.note(requests[0], result)
         yield result
+
+
+def _read_header(clip: Utterance) -> Learned:
+    clip.duration  # noqa: B018
+    return clip.learned
 
 
 def _channels(clip: Utterance) -> list[Clip]:

@@ -5,9 +5,9 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-import torch
 import uvicorn
 
 from ..errors import UsageError, first_line
@@ -17,7 +17,6 @@ from ..log import logger
 from .routes import Routes
 from .settings import Settings
 
-_HOST_THREADS = 4
 # Longer than a balancer's usual 60 s, or it would send requests into connections that we are closing.
 _KEEP_ALIVE_SECONDS = 75
 
@@ -44,7 +43,7 @@ class Service:
                 raise UsageError("A server measures nothing for FP8. Unset QUANT_CONFIG, or give it the mode QUANTIZE.")
             stack.enter_context(lock := pipeline.runner.exclusive())
             pipeline.begin(None, is_online=True)
-            engine = Engine(pipeline.batcher, lock, _HOST_THREADS, False, _leave_the_cores_to_the_model)
+            engine = Engine(pipeline.batcher, lock, partial(pipeline.hosts, True, ()), is_offline=False)
             stack.callback(engine.close)
             self.routes.metrics.watch(engine, pipeline.runner.backend.monitor)
             is_main = threading.current_thread() is threading.main_thread()
@@ -86,12 +85,6 @@ class Service:
             self._has_ended = True
             if self.routes.is_ready:
                 self.routes.engine.scheduler.changed.set()
-
-
-def _leave_the_cores_to_the_model() -> None:
-    """For this thread alone. With a second team of threads, OpenMP would let the model's sleep between operators."""
-    torch.get_num_threads()  # Its first call in a thread sets the process's default.
-    torch.set_num_threads(1)
 
 
 def _listen(host: str, port: int) -> socket.socket:

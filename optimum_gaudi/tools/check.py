@@ -11,7 +11,7 @@ import numpy as np
 
 from ..checkpoints import Checkpoint
 from ..data.batching.buckets import BucketPlan
-from ..data.batching.threads import available_cores
+from ..workers.cores import default_workers
 from ..data.corpora import screening
 from ..data.corpora.corpus import NoCorpusError
 from ..data.corpora.screening import Finding, without
@@ -36,16 +36,16 @@ def check(flags: Any) -> dict[str, Any]:
         raise UsageError(f"--batch_seconds is {flags.batch_seconds}. Give a positive number of seconds.")
     checkpoint = None if flags.model is None else Checkpoint(flags.model)
     command, recipe, clips = _recipe_that_fits(flags, checkpoint)
-    corpus, frontend, threads = recipe.corpus, recipe.frontend, min(available_cores(), 16)
+    corpus, frontend, workers = recipe.corpus, recipe.frontend, default_workers()
 
-    findings = screening.unreadable(clips, threads)
+    findings = screening.unreadable(clips, workers)
     screening.refuse_if_mostly_unreadable(clips, findings, share=1)
     readable = without(clips, findings)
     findings += screening.unfit(readable, recipe.options.needs)
     usable = without(readable, findings)
     findings += screening.misstated(usable)
     plan, outside = _plan(recipe, checkpoint, flags)  # Before decoding shows more than the command will know.
-    faults, digests = screening.decode_all(usable, frontend.sampling_rate, threads)
+    faults, digests = screening.decode_all(usable, frontend.sampling_rate, workers)
     findings += [*faults, *screening.repaired(usable)]
     findings += screening.repeated([clip for clip in usable if id(clip) in digests], lambda clip: digests[id(clip)])
     unknown = Counter[str]()

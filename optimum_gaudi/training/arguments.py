@@ -49,6 +49,7 @@ class GaudiTrainingArguments(LegacyArguments):
     batch_seconds: float | None = option(
         None, "The recipes: padded audio per device and batch, in place of batch sizes."
     )
+    workers: int | None = option(None, "The recipes: processes that make batches. Default: one per core, none on a CPU.")
     head_only_steps: int = option(0, "First steps in which only the head is updated.")
     early_stopping_patience: int | None = option(
         None, "Stop after so many evaluations without a new best, and keep it."
@@ -194,7 +195,7 @@ class GaudiTrainingArguments(LegacyArguments):
                 raise UsageError(f"--cuda_graphs cannot be used with --{name}. Drop one of the two.")
         check_at_least(1, self, "max_graphs", "max_hpu_graphs", "early_stopping_patience")
         check_at_least(1, self, "per_device_train_batch_size", "per_device_eval_batch_size")
-        check_at_least(0, self, "head_only_steps", "throughput_warmup_steps", "profiling_warmup_steps")
+        check_at_least(0, self, "workers", "head_only_steps", "throughput_warmup_steps", "profiling_warmup_steps")
         check_at_least(0, self, "profiling_steps", "profiling_warmup_steps_eval", "profiling_steps_eval")
         if self.batch_seconds is not None and not 0 < self.batch_seconds < math.inf:
             raise UsageError(f"--batch_seconds is {self.batch_seconds}. Give a positive number of seconds.")

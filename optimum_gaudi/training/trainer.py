@@ -142,6 +142,7 @@ class GaudiTrainer(Trainer):
         checkpoint = self._checkpoints.choose(resume_from_checkpoint, self._batches.identity, self._fixed_flags)
         remedy = memory_remedy(self._device.backend, training=True)
         with explained_if_out_of_memory(remedy), self._while_training, self._termination.listening():
+            self._while_training.callback(self._batches.close)
             output = super().train(checkpoint, *args, **kwargs)
         return output._replace(training_loss=output.metrics["train_loss"])
 

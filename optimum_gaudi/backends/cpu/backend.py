@@ -101,6 +101,7 @@ class CpuMonitor(Monitor):
 
 class CpuBackend(Backend):
     kernels, monitor = CpuKernels(), CpuMonitor()
+    is_synchronous = True
 
     def check_int8(self) -> None:
         if int8.largest_weight_code() is None:

@@ -69,6 +69,19 @@ class CudaBackend(Backend):
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
+    def send(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.pin_memory().to(device, non_blocking=True)
+
+    def fetch_later(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        event = torch.cuda.current_stream(tensors[0].device).record_event()
+
+        def fetch() -> list[Tensor]:
+            event.synchronize()
+            return copies
+
+        return fetch
+
     def identity(self, parameter: Tensor) -> tuple[Any, ...]:
         return *super().identity(parameter), parameter.data_ptr()
 

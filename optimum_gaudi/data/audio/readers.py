@@ -51,6 +51,8 @@ def _following(rest: Tail) -> tuple[Any, Tail | None] | None:
 
 def _mp3(sound: Sound, part: Tail) -> tuple[Any, Tail | None]:
     """FFmpeg counts the frames that are there. libsndfile believes the length tag, and without one it guesses."""
+    if sound.is_as_encoded():
+        return sound, None
     track = sound.track
     surplus = track.seconds - sound.seconds
     if not track.has_length_tag:

@@ -16,6 +16,9 @@ UNKNOWN_LENGTH = 2**62
 # Lines of libsndfile's log.
 _SIZE = re.compile(r"^\s*(?:RIFF|RIFX|FORM|Riff size|riff)\s*: (\d+)", re.M)
 _SHORTER_THAN_STATED = re.compile(r"^\s*(?:data|SSND|Data Size|Riff size|riff)\s*: (\d+) \(should be (\d+)\)", re.M)
+_ID3_SIZE = re.compile(r"^\s*ID3v2\.\d header length :\s*(\d+)", re.M)
+# The first frame of an MP3, where its encoder has counted the frames and then the bytes.
+_ENCODED_SIZE = re.compile(rb"\xff.{12,37}(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", re.S)
 # What a program that writes to a pipe puts in place of a size.
 _NO_SIZE = range(0x7F000000, 2**32)
 _SHORTEST_FRAME_SECONDS = 0.02
@@ -44,11 +47,18 @@ class Sound:
         self.seconds, sizes = self.frames / self.rate, [int(size) for size in _SIZE.findall(log)]
         self.stated_bytes = sizes[0] + 8 if sizes and sizes[0] not in _NO_SIZE else 0
         """Of the whole file, where its header says."""
+        self._tag_bytes = sum(int(size) + 10 for size in _ID3_SIZE.findall(log))
         self.has_junk = "Junk after the last page" in log
         self.is_cut = (self.has_junk and "lacks an end-of-stream bit" in log) or any(
             int(stated) > int(found) + 8 and int(stated) not in _NO_SIZE
             for stated, found in _SHORTER_THAN_STATED.findall(log)
         )
+
+    def is_as_encoded(self) -> bool:
+        """Whether an MP3 has, to the byte, the size that its encoder noted. Then nothing was cut off or added."""
+        found = _ENCODED_SIZE.match((frames := self._part.after(self._tag_bytes)).head(64))
+        rest = frames.after(stated := int.from_bytes(found[1], "big")) if found else None
+        return rest is not None and stated <= len(frames) and (not rest or (len(rest), rest.head(3)) == (128, b"TAG"))
 
     def bytes_read(self) -> int:
         """How far into the file libsndfile reads for its last sample."""

@@ -3,11 +3,13 @@
 import io
 import os
 import threading
+import weakref
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
+_SMALL = 1 << 20
 _TAGS = (b"TAG", b"APETAG", b"ID3", b"id3 ", b"LIST", b"LYRICS")
 
 
@@ -25,6 +27,17 @@ class FileContent:
             self._file.seek(span.start)
             return self._file.read(span.stop - span.start)
         return b""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker gets a small file's bytes, and opens a large one again, which may have no name."""
+        if self._size <= _SMALL:
+            return bytes, (self[0 : self._size],)
+        return _opened_again, (f"/proc/{os.getpid()}/fd/{self._file.fileno()}",)
+
+
+def _opened_again(path: str) -> FileContent:
+    weakref.finalize(content := FileContent(file := io.FileIO(path)), file.close)
+    return content
 
 
 Content = bytes | FileContent

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Protocol
@@ -34,7 +35,7 @@ class Alone(Counter[int]):
     def count(self, frames: Frames, rate: int) -> None:
         if not self.shows_separate_voices:
             tenths = frames[: len(frames) // (size := rate // 10) * size].reshape(-1, size, frames.shape[1])
-            powers = np.einsum("tij,tij->tj", tenths, tenths) / size
+            powers = np.stack([np.einsum("ti,ti->t", each, each) for each in tenths.transpose(2, 0, 1)], 1) / size
             second, first = np.sort(powers, 1).T[-2:]
             self.update(powers.argmax(1)[(first > _VOICE_POWER) & (first > _DOMINANCE * second)].tolist())
 
@@ -95,10 +96,10 @@ def convert(
 
 def _mixed(frames: Frames, repairs: Repairs) -> Waveform:
     """The mean of the channels, or where they cancel each other the first that is loud."""
-    mean, problem = frames.mean(axis=1), "with channels that cancel"
+    mean, problem = reduce(np.add, frames.T) / np.float32(frames.shape[1]), "with channels that cancel"
     if len(frames) < _FEWEST_SAMPLES and problem not in repairs:
         return mean
-    powers, together = np.einsum("ij,ij->j", frames, frames), np.einsum("i,i", mean, mean) * frames.shape[1] ** 2
+    powers, together = np.array([np.einsum("i,i", each, each) for each in frames.T]), np.einsum("i,i", mean, mean) * frames.shape[1] ** 2
     if powers.sum() <= _AUDIBLE_POWER * len(frames) or together >= _CANCELLED_SHARE * powers.sum():
         return mean
     loud = int(np.argmax(powers >= powers.max() / 2))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import Dataset, Sampler
 
 from ...models.frontend import Frontend
 from ..audio.blocks import LOST, TRUNCATED
@@ -18,7 +18,6 @@ from ..audio.decoders import AudioError
 from ..audio.waveforms import Clip, Waveform, load, sample_count
 from ..augmentation import Augmentation
 from .buckets import BucketPlan, Shape, plan_buckets
-from .threads import prefetched, side_by_side
 
 FILLER = -1
 """The clip index of a row that only completes a batch."""
@@ -133,15 +132,15 @@ class SpeechDataset(Dataset[Row]):
             if self.whole_only and (clip.is_cut_short or LOST in clip.repairs):
                 raise AudioError(clip.repairs.get(LOST) or clip.repairs[TRUNCATED])
         except AudioError as error:
-            return self._row(slot, _SILENCE)._replace(problem=str(error))
+            return self.failed(slot, error)
         problems: list[str] = []
         if self.augmentation is not None:
             waveform, problems = self.augmentation(waveform, self.sampling_rate, slot.clip, slot.crop)
         row = self._row(slot, waveform, [] if self.labels is None else self.labels[slot.clip])
         return row._replace(repairs=(*clip.repairs.values(), *problems))
 
-    def __getitems__(self, slots: Sequence[Slot]) -> list[Row]:
-        return side_by_side(self.__getitem__, slots)
+    def failed(self, slot: Slot, error: AudioError) -> Row:
+        return self._row(slot, _SILENCE)._replace(problem=str(error))
 
     def collate(self, rows: Sequence[Row]) -> dict[str, Any]:
         """Model inputs padded to the rows' shape, under "clips" each row's index, and any "problems" and "repairs"."""
@@ -170,18 +169,3 @@ class SpeechDataset(Dataset[Row]):
     def _cropped(self, clip: Any, position: float) -> Clip:
         spare = clip.duration - self.max_seconds
         return clip.segment(position * spare, self.max_seconds) if spare > 0 else clip
-
-
-class BucketLoader(DataLoader[Row]):
-    def __init__(self, dataset: SpeechDataset, sampler: BucketSampler, ahead: bool = False, **options: Any) -> None:
-        """With `ahead` and no workers, a thread loads each batch during the step before it."""
-        # A generator of its own, or starting an epoch would advance the one that drives dropout.
-        super().__init__(
-            dataset, batch_sampler=sampler, collate_fn=dataset.collate, generator=torch.Generator(), **options
-        )
-        self.speech, self.plan = dataset, sampler.plan
-        self.set_epoch, self._ahead = sampler.set_epoch, ahead
-
-    def __iter__(self) -> Any:
-        batches = super().__iter__()
-        return prefetched(batches) if self._ahead and not self.num_workers else batches

@@ -4,22 +4,26 @@ import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
-from typing import TypeVar
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from ...errors import UsageError
+from ...workers.cores import default_workers
+from ...workers.pool import WorkerError
 from ..audio.decoders import AudioError
+from ..hosts import host_pool, killed_its_worker
 from ..utterance import TOLERANCE_SECONDS, Utterance
-
-Result = TypeVar("Result")
 
 MAX_TRAINING_SECONDS = 600.0
 """The longest clip that training, and its evaluation, take in one pass."""
+_CLIPS_WORTH_PROCESSES, _MOST_AT_A_TIME = 256, 128
 _SILENCE = 1e-4  # A range of three steps of 16-bit audio.
 
 
@@ -53,17 +57,13 @@ def by_problem(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
     return groups
 
 
-def unreadable(clips: Sequence[Utterance], threads: int = 1) -> list[Finding]:
-    """Reads every header."""
-
-    def inspect(clip: Utterance) -> Finding | None:
-        try:
-            clip.duration  # noqa: B018
-        except AudioError as error:
-            return Finding(clip, "unreadable", str(error))
-        return None
-
-    return list(filter(None, _each(inspect, clips, threads, "Reading headers")))
+def unreadable(clips: Sequence[Utterance], workers: int | None = None) -> list[Finding]:
+    """Reads every header. By default, many clips get a worker per core."""
+    unread = [clip for clip in clips if clip.learned.duration is None]
+    workers = default_workers() * (len(unread) >= _CLIPS_WORTH_PROCESSES) if workers is None else workers
+    results = _each(attrgetter("duration"), unread, workers, "Reading headers")
+    pairs = zip(unread, results, strict=True)
+    return [Finding(clip, "unreadable", str(result)) for clip, result in pairs if isinstance(result, AudioError)]
 
 
 def refuse_if_mostly_unreadable(clips: Sequence[Utterance], findings: Sequence[Finding], share: float) -> None:
@@ -112,33 +112,60 @@ def repeated(clips: Iterable[Utterance], key: Callable[[Utterance], object]) -> 
             )
 
 
-def decode_all(clips: Sequence[Utterance], rate: int, threads: int) -> tuple[list[Finding], dict[int, bytes]]:
+def decode_all(clips: Sequence[Utterance], rate: int, workers: int) -> tuple[list[Finding], dict[int, bytes]]:
     """Decodes every clip. Returns what is wrong, and by each sound clip's `id()` a digest of its samples."""
+    findings, digests = [], {}
+    for clip, result in zip(clips, _each(partial(_digest, rate), clips, workers, "Decoding"), strict=True):
+        if isinstance(result, AudioError):
+            findings.append(Finding(clip, "not finite" if "NaN" in str(result) else "unreadable", str(result)))
+        elif result is None:
+            findings.append(Finding(clip, "silent", "No sample differs audibly from the rest."))
+        else:
+            digests[id(clip)] = result
+    return findings, digests
 
-    def inspect(clip: Utterance) -> Finding | bytes:
-        digest, low, high = hashlib.sha256(), np.inf, -np.inf
+
+def _digest(rate: int, clip: Utterance) -> bytes | None:
+    """None for silence."""
+    digest, low, high = hashlib.sha256(), np.inf, -np.inf
+    for block in filter(len, clip.blocks(rate)):
+        digest.update(block.tobytes())
+        low, high = min(low, block.min()), max(high, block.max())
+    return None if high - low < _SILENCE else digest.digest()
+
+
+def _each(work: Callable[[Utterance], Any], clips: Sequence[Utterance], workers: int, title: str) -> Iterator[Any]:
+    """A result or an AudioError for each. The clips here learn what reading them has shown."""
+    size = min(len(clips) // (8 * workers or 1) + 1, _MOST_AT_A_TIME)
+    portions = (range(first, min(first + size, len(clips))) for first in range(0, len(clips), size))
+    with (
+        closing(host_pool(min(workers, len(clips)), [clips])) as pool,
+        tqdm(None, title, len(clips), unit="clip", leave=False, disable=None, delay=2) as bar,
+    ):
+
+        def submit(indices: range) -> Future[Any]:
+            seconds = sum(clips[index].learned.duration or 0 for index in indices)
+            return pool.submit(_inspect, work, clips, indices, audio_seconds=seconds)
+
+        def results(indices: range, future: Future[Any], is_suspect: bool) -> list[Any]:
+            if not isinstance(error := future.exception(), WorkerError):
+                return future.result()
+            if is_suspect:
+                return [(killed_its_worker((clip := clips[indices[0]]).audio, error), clip.learned)]
+            return [results(alone := range(index, index + 1), submit(alone), True)[0] for index in indices]
+
+        for indices, future in pool.in_order(submit, portions):
+            bar.update(len(indices))
+            for index, (result, clips[index].learned) in zip(indices, results(indices, future, False), strict=True):
+                yield result
+
+
+def _inspect(work: Callable[[Utterance], Any], clips: Sequence[Utterance], indices: range) -> list[Any]:
+    results = []
+    for clip in map(clips.__getitem__, indices):
         try:
-            for block in filter(len, clip.blocks(rate)):
-                digest.update(block.tobytes())
-                low, high = min(low, block.min()), max(high, block.max())
+            result = work(clip)
         except AudioError as error:
-            return Finding(clip, "not finite" if "NaN" in str(error) else "unreadable", str(error))
-        return (
-            Finding(clip, "silent", "No sample differs audibly from the rest.")
-            if high - low < _SILENCE
-            else digest.digest()
-        )
-
-    results = list(_each(inspect, clips, threads, "Decoding"))
-    digests = {id(clip): result for clip, result in zip(clips, results, strict=True) if isinstance(result, bytes)}
-    return [result for result in results if isinstance(result, Finding)], digests
-
-
-def _each(
-    work: Callable[[Utterance], Result], clips: Sequence[Utterance], threads: int, title: str
-) -> Iterator[Result]:
-    remaining = iter(tqdm(clips, title, unit="clip", leave=False, disable=None, delay=2))
-    with ThreadPoolExecutor(threads) as pool:
-        # In portions: the pool would hold a future for every clip at once.
-        while portion := list(islice(remaining, 256)):
-            yield from pool.map(work, portion) if threads > 1 else map(work, portion)
+            result = AudioError(str(error))
+        results.append((result, tuple(clip.learned)))
+    return results

@@ -1,36 +1,35 @@
 """The engine: `add`, `feed` and `abort` from any thread, and `step` from the one that owns the device."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ...data.audio.waveforms import Waveform
+from ...workers.pool import Pool
 from .request import Batcher, Request
 from .scheduler import Scheduler
+from .turns import Readings
 from .workers import Workers
 
 
 class Engine:
     def __init__(
-        self,
-        batcher: Batcher,
-        device_lock: AbstractContextManager[Any],
-        threads: int,
-        is_offline: bool,
-        initializer: Callable[[], object] | None = None,
+        self, batcher: Batcher, device_lock: AbstractContextManager[Any], hosts: Callable[[Any], Pool], is_offline: bool
     ) -> None:
-        """Several engines may share a `batcher` and its `device_lock`. Each host thread first calls `initializer`."""
-        self.batcher, self._device_lock, self.scheduler = batcher, device_lock, Scheduler(batcher, is_offline)
-        self._workers = Workers(self.scheduler, threads, initializer)
+        """Several engines may share a `batcher` and its `device_lock`. `hosts` starts workers that inherit its argument."""
+        self.batcher, self._device_lock, self.hosts = batcher, device_lock, hosts(readings := Readings())
+        self.scheduler = Scheduler(batcher, is_offline, self.hosts.size)
+        self._workers = Workers(self.scheduler, self.hosts, readings)
 
     def add(self, request: Request) -> None:
-        request.wake = self._workers.wake
         self.scheduler.add(request)
-        self._workers.wake(request)
+        self._workers.add(request)
 
     def feed(self, request: Request, samples: Waveform | None) -> None:
-        """The next samples of a request that has no audio of its own. None ends it."""
+        """The next samples of a request that `is_fed`. None ends it."""
+        assert request.fed is not None
         request.fed.append(samples)
         self._workers.wake(request)
 
@@ -43,7 +42,7 @@ class Engine:
         """One batch, or a few steps of a decoder. Returns False if there was nothing to do."""
         self.scheduler.changed.clear()
         self._remove_ended()
-        if (offers := self.scheduler.schedule(more_to_come) if self.batcher.has_room else []) is None:
+        if (offers := self.scheduler.schedule(more_to_come, self._starve) if self.batcher.has_room else []) is None:
             return True
         with self._device_lock:
             if has_work := bool(offers) or self.batcher.is_busy:
@@ -53,7 +52,8 @@ class Engine:
 
     def wait(self) -> None:
         """Until another `step` may find work."""
-        self.scheduler.changed.wait()
+        is_reading = any(not each.is_read and each.fed is None for each in self.scheduler.requests)
+        self._starve() if is_reading else self.scheduler.changed.wait()
 
     def run(self, requests: Iterable[Request]) -> Iterator[Any]:
         """Offline work: each request's outcome, in order. They are taken from `requests` as there is room."""
@@ -63,7 +63,7 @@ class Engine:
             while room > 0 and (more_to_come := (request := next(coming, None)) is not None) and request:
                 self.add(request)
                 pending.append(request)
-                room -= request.batches
+                room -= min(request.batches, 1)
             if pending and not self.step(more_to_come) and pending[0].outcome is None:
                 self.wait()
             while pending and pending[0].outcome is not None:
@@ -72,10 +72,23 @@ class Engine:
     def close(self) -> None:
         for request in self.scheduler.requests[:]:
             self.abort(request)
-        self._workers.close()
+        self.hosts.close()
         self._remove_ended()
+
+    def _starve(self) -> None:
+        """Waits for the host. The device's own work ends first, so that only its idle time is counted."""
+        with self._device_lock:
+            self.batcher.drain()
+        started = time.perf_counter()
+        self.scheduler.changed.wait()
+        self.batcher.usage.waited += time.perf_counter() - started
 
     def _remove_ended(self) -> None:
         for request in self.scheduler.remove_ended():
-            with self._device_lock:
-                self.batcher.drop(request)
+            request.offer = None
+            if request.running:
+                with self._device_lock:
+                    self.batcher.drop(request)
+            if request.outcome is None:
+                request.begin()
+                self._workers.wake(request)

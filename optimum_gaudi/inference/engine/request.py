@@ -1,11 +1,11 @@
-"""A request, and the two interfaces through which the engine serves it."""
+"""A request, and the interfaces through which the engine serves it."""
 
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, field
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 from ...data.audio.waveforms import Waveform
 from ...errors import UsageError
@@ -20,17 +20,14 @@ class Chunk:
     """In samples of the request's audio."""
     samples: int
     inputs: Any
-    """What its batcher needs: features for a row, or the task for a slot."""
+    """What its batcher needs. It may come from another process, so its arrays are NumPy's."""
     width: int = 0
     """The least that a row is padded to, so that a long clip's last window needs no shape of its own."""
     output: Any = None
 
 
 class Stream(ABC):
-    """A pipeline's state for one request. The engine calls its methods on host workers, one call at a time."""
-
-    is_sequential = False
-    """Whether a chunk must wait until the device has finished the one before it."""
+    """A pipeline's state for one request. It lives on a host worker, which calls one method at a time."""
 
     @abstractmethod
     def feed(self, samples: Waveform | None) -> Iterable[Chunk]:
@@ -49,16 +46,34 @@ class Stream(ABC):
         """Once all of so many `samples` are through."""
 
 
+class Source(Protocol):
+    """What a request is to work on. A worker gets it pickled, and so does the next if that one dies."""
+
+    learned: Any
+    """What reading has shown of the audio. The worker's copy gives it, and the original is given it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def seconds(self) -> float:
+        """Of audio, or 0 if only reading will tell."""
+
+    def open(self) -> tuple[Stream, Iterator[Waveform]]:
+        """On the worker."""
+
+    def new_task(self) -> Any:
+        """Beside the device: what the batcher is to do with the chunks."""
+
+
 class Request:
     """One clip on its way. A host worker cuts its chunks and joins their outputs; the device's thread takes them."""
 
-    def __init__(self, stream: Stream, audio: Iterator[Waveform] | None, batches: float) -> None:
-        """Without `audio` it is fed. `batches` is about how many its chunks will fill."""
-        self.stream, self.audio, self.batches = stream, audio, batches
-        self.fed = deque[Waveform | None]()
-        self.chunks, self._taken = deque[Chunk](), deque[Chunk]()
-        """Those that wait for the device, and those that it has taken and the stream has yet to get back."""
-        self.is_read, self.running, self._samples = False, 0, 0
+    def __init__(self, source: Source, batches: float, is_sequential: bool = False, is_fed: bool = False) -> None:
+        """`batches` is about how many its chunks will fill. If it `is_sequential`, each waits for the one before."""
+        self.source, self.batches, self.is_sequential = source, batches, is_sequential
+        self.fed = deque[Waveform | None]() if is_fed else None
+        """The samples that are given in place of the source's audio."""
         self.outcome: Any = None
         """The result, or the exception that ended it."""
         self.wake: Callable[[Request], object] = id
@@ -68,46 +83,45 @@ class Request:
         self.added_at = time.perf_counter()
         self.queue_seconds: float | None = None
         """How long it waited for the device, once that has taken a chunk."""
+        self.begin()
+
+    def begin(self) -> None:
+        self.chunks, self.taken = deque[Chunk](), deque[Chunk]()
+        """Those that wait for the device, and those that it has taken and the stream has yet to get back."""
+        self.task, self.is_read, self.running = self.source.new_task(), False, set[Chunk]()
+        self.offer: Offer | None = None
+        """The scheduler's note, which stands until the next chunk is taken."""
+        self.is_lost = False
+        """Whether its stream has died with a worker, so that it must begin again."""
 
     def take(self) -> Chunk:
-        self._taken.append(chunk := self.chunks[0])  # Appended first, so that a worker never finds both empty.
+        self.taken.append(chunk := self.chunks[0])  # Appended first, so that a worker never finds both empty.
         self.chunks.popleft()
-        self.running += 1
+        self.running.add(chunk)
+        self.offer = None
         if self.queue_seconds is None:
             self.queue_seconds = time.perf_counter() - self.added_at
-        self.wake(self)
+        if not self.is_read:
+            self.wake(self)
+        elif not self.chunks:
+            self.batches = 0
         return chunk
 
     def complete(self, chunk: Chunk, output: Any) -> None:
-        chunk.inputs, chunk.output, self.running = None, output, self.running - 1
-        self.wake(self)
-
-    def next_work(self, read_ahead: int) -> Callable[[], None] | None:
-        """The next short piece of host work. It reads on while fewer than `read_ahead` chunks wait."""
-        if self.outcome is not None:
-            return None
-        if self._taken and self._taken[0].output is not None:
-            return self._join
-        if self.is_read:
-            return None if self.chunks or self._taken else lambda: self.end(self.stream.result(self._samples))
-        return self._read if (self.audio or self.fed) and len(self.chunks) < read_ahead else None
+        if chunk in self.running:  # Else it has begun again since.
+            chunk.inputs, chunk.output = None, output
+            self.running.remove(chunk)
+            self.wake(self)
 
     def end(self, outcome: Any) -> None:
         if self.outcome is None:
             # A traceback would keep the audio and the model alive until the collector runs.
             self.outcome = type(outcome)(str(outcome)) if isinstance(outcome, UsageError) else outcome
             self.on_outcome(self.outcome)
+            self.wake(self)
 
-    def _read(self) -> None:
-        samples = next(self.audio, None) if self.audio else self.fed.popleft()
-        self.chunks.extend(self.stream.feed(samples))
-        self._samples += 0 if samples is None else len(samples)
-        self.is_read = samples is None
 
-    def _join(self) -> None:
-        self.stream.add(self._taken.popleft())
-        if self.on_delta and (text := self.stream.delta()):
-            self.on_delta(text)
+Rows = list[tuple[Request, Chunk]]
 
 
 class Offer(NamedTuple):
@@ -115,6 +129,7 @@ class Offer(NamedTuple):
 
     request: Request
     chunks: Sequence[Chunk]
+    batches: float
 
 
 @dataclass
@@ -122,6 +137,8 @@ class Usage:
     """The device's work since warm-up."""
 
     started: float = field(default_factory=time.perf_counter)
+    waited: float = 0.0
+    """Seconds in which it had nothing to do, because the host had not prepared it."""
     real_samples: int = 0
     samples: int = 0
     shapes: set[tuple[int, int]] = field(default_factory=set)
@@ -133,10 +150,12 @@ class Usage:
         self.shapes.add((rows, width))
 
     def add(self, other: "Usage") -> None:
+        self.waited = max(self.waited, other.waited)
         self.real_samples += other.real_samples
         self.samples += other.samples
         self.shapes |= other.shapes
-        self.counts = Counts(*map(sum, zip(astuple(self.counts), astuple(other.counts), strict=True)))
+        for name, count in vars(other.counts).items():
+            vars(self.counts)[name] += count
 
 
 class Batcher(Protocol):
@@ -144,6 +163,11 @@ class Batcher(Protocol):
 
     lookahead: int
     """How many batches' worth of chunks it likes to choose from."""
+    order: Literal["input", "turns", "ready"]
+    """Offline: whether long requests come one after the other, take turns, or are served as their audio is ready.
+
+    The last two let several workers read them. The last is only for results that depend on no neighbour.
+    """
     usage: Usage
 
     @property
@@ -157,6 +181,9 @@ class Batcher(Protocol):
 
     def step(self, offers: Sequence[Offer]) -> None:
         """One short stretch of work on the device, for the first offer before the others."""
+
+    def drain(self) -> None:
+        """Wait for what the device has been given."""
 
     def drop(self, request: Request) -> None:
         """Stop its unfinished chunks."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...backends.memory import explained_if_out_of_memory
@@ -14,7 +15,7 @@ from ...execution.runner import Runner
 from ...execution.warm_up import warm_up
 from ...log import logger
 from ...models.frontend import Frontend
-from .request import Chunk, Offer, Request, Usage
+from .request import Chunk, Offer, Request, Rows, Usage
 
 STATIC_ROWS = 8
 _DYNAMIC_ROWS, _STATIC_BUCKETS, _WIDTHS_PER_DOUBLING = 64, 8, 2
@@ -22,8 +23,17 @@ _DYNAMIC_ROWS, _STATIC_BUCKETS, _WIDTHS_PER_DOUBLING = 64, 8, 2
 _MOST_PADDING = 1.5
 _OUT_OF_MEMORY = "Lower --batch_size or --window_seconds."
 
-Read = Callable[[Any, list[int], list[Any]], list[Any]]
-"""Brings each real row's output to the host. It gets the model's outputs, and those rows' frames and streams."""
+Fetch = Callable[[], list[Tensor]]
+
+
+class Reader(Protocol):
+    """What comes back of a model's outputs. `tasks` are those of the real rows' requests."""
+
+    def select(self, outputs: Any, tasks: Sequence[Any]) -> list[Tensor]:
+        """On the device."""
+
+    def row(self, columns: Sequence[NDArray[Any]], frames: int, task: Any) -> Any:
+        """A chunk's output, from its row of each tensor that was selected."""
 
 
 class RowBatcher:
@@ -31,15 +41,16 @@ class RowBatcher:
 
     lookahead, has_room = 16, True
 
-    def __init__(self, runner: Runner, frontend: Frontend, batch_size: int | None, read: Read) -> None:
+    def __init__(self, runner: Runner, frontend: Frontend, batch_size: int | None, reader: Reader) -> None:
         if (layers := runner.plan.layers) and layers.magnifies_rounding:
             if (batch_size or 1) > 1:
                 logger.info("In %s each clip runs by itself, whatever the batch size.", layers.precision)
             batch_size = 1
-        self._runner, self._frontend, self._batch_size, self._read = runner, frontend, batch_size, read
+        self._runner, self._frontend, self._batch_size, self._reader = runner, frontend, batch_size, reader
         self._is_static, self._is_online, self._model = runner.plan.is_static, False, runner.model
         self.usage, self._shapes = Usage(), set[Shape]()
-        self._launched: tuple[Any, list[tuple[Request, Chunk]]] | None = None
+        self.order: Any = "input" if runner.backend.device.type == "cpu" and not self._is_static else "turns"
+        self._launched: tuple[Fetch, Rows] | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -71,22 +82,41 @@ class RowBatcher:
         self._model, self._is_online = self._runner.prepare(), is_online
         if new := set(shapes) - self._shapes:
             filler_batch = SpeechDataset([], self._frontend).filler_batch
-            warm_up(self._runner, new, filler_batch, lambda batch: self._fetch(self._launch(batch), []), training=False)
+            warm_up(self._runner, new, filler_batch, lambda batch: self._launch(batch, [])(), training=False)
             self._shapes |= new
         self.usage = Usage()
 
     def step(self, offers: Sequence[Offer]) -> None:
-        """Offline, the device keeps the batch until the next is ready, so the host's work on results costs no time."""
-        rows = [(request, request.take()) for request in self._choose(offers)] if offers else []
-        batch = self._collate([chunk for _, chunk in rows]) if rows else None
-        self._complete()
-        self._launched = None if batch is None else (self._launch(batch), rows)
-        if self._is_online:
-            self._complete()
+        """Offline, a batch is launched before the last one's results are read, so the device always has the next."""
+        rows, launched = self.take(offers) if offers else [], None
+        if rows:
+            launched = self._launch(self._collate([chunk for _, chunk in rows]), [each.task for each, _ in rows]), rows
+        self.drain()
+        self._launched = launched
+        if self._is_online or self._runner.backend.is_synchronous:
+            self.drain()
+
+    def drain(self) -> None:
+        if launched := self._launched:
+            self._launched, (fetch, rows) = None, launched
+            outputs = self._fetch(fetch, [chunk for _, chunk in rows], [request.task for request, _ in rows])
+            for (request, chunk), output in zip(rows, outputs, strict=True):
+                request.complete(chunk, output)
 
     def drop(self, request: Request) -> None:
         if self._launched and all(owner.outcome is not None for owner, _ in self._launched[1]):
             self._launched = None
+
+    def pieces(self, offers: Sequence[Offer], ways: int) -> float:
+        widths = [_width(chunk) for offer in offers for chunk in offer.chunks]
+        return sum(widths) / max(width * self.rows_for(width) for width in [1, *widths])
+
+    def take(self, offers: Sequence[Offer], ways: int = 1) -> Rows:
+        return [(request, request.take()) for request in self._choose(offers)]
+
+    def compute(self, chunks: Sequence[Chunk], tasks: Sequence[Any]) -> list[Any]:
+        """Their outputs, at once."""
+        return self._fetch(self._launch(self._collate(chunks), tasks), chunks, tasks)
 
     def _choose(self, offers: Sequence[Offer]) -> list[Request]:
         """The owner of each row of the next batch."""
@@ -119,25 +149,21 @@ class RowBatcher:
         return self._frontend.collate(rows + [rows[0][:0]] * (shape.rows - len(rows)), shape.samples)
 
     @torch.no_grad()
-    def _launch(self, batch: Mapping[str, Tensor]) -> Any:
+    def _launch(self, batch: Mapping[str, Tensor], tasks: Sequence[Any]) -> Fetch:
         with explained_if_out_of_memory(_OUT_OF_MEMORY):
-            names = [self._frontend.input_name, "attention_mask"]
+            names, backend = [self._frontend.input_name, "attention_mask"], self._runner.backend
             if not self._is_static and batch["attention_mask"][:, -1:].all():
                 names.pop()
-            outputs = self._runner.forward(self._model, {name: batch[name].to(self._model.device) for name in names})
-            self._runner.backend.mark_step()
-            return outputs
+            inputs = {name: backend.send(batch[name], self._model.device) for name in names}
+            selected = self._reader.select(self._runner.forward(self._model, inputs), tasks)
+            backend.mark_step()
+            return backend.fetch_later(selected)
 
-    def _fetch(self, outputs: Any, rows: Sequence[tuple[Request, Chunk]]) -> list[Any]:
-        frames = self._frontend.count_frames([chunk.samples for _, chunk in rows])
+    def _fetch(self, fetch: Fetch, chunks: Sequence[Chunk], tasks: Sequence[Any]) -> list[Any]:
+        frames = self._frontend.count_frames([chunk.samples for chunk in chunks])
         with explained_if_out_of_memory(_OUT_OF_MEMORY):
-            return self._read(outputs, frames, [request.stream for request, _ in rows])
-
-    def _complete(self) -> None:
-        if launched := self._launched:
-            self._launched = None
-            for (request, chunk), output in zip(launched[1], self._fetch(*launched), strict=True):
-                request.complete(chunk, output)
+            rows = zip(*(column.numpy() for column in fetch()), strict=True)
+        return list(map(self._reader.row, rows, frames, tasks))
 
 
 def _width(chunk: Chunk) -> int:

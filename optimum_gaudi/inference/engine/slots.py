@@ -1,5 +1,6 @@
 """The batcher for decoders: each chunk's task has a slot of one batch, and leaves it as soon as it ends."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,13 +8,13 @@ from typing import Any
 from ...backends.memory import explained_if_out_of_memory
 from ...execution.decoding import Batch, Counts, Slot, Task, Writing
 from ...execution.runner import Runner
-from .request import Chunk, Offer, Request, Usage
+from .request import Chunk, Offer, Request, Rows, Usage
 
 OUT_OF_MEMORY = "Lower --batch_size or --beam_size."
 
 
 class SlotBatcher:
-    """A chunk's `inputs` are a `Task`, and its output is what that returns."""
+    """A request's `task` makes a `Task` of each chunk's inputs, and the chunk's output is what that returns."""
 
     lookahead = 1
     batch: Batch
@@ -21,6 +22,7 @@ class SlotBatcher:
 
     def __init__(self, runner: Runner, slots: int, beams: int, no_speech: int | None) -> None:
         self._runner, self._slots, self._beams, self._no_speech = runner, slots, beams, no_speech
+        self.order: Any = "ready" if runner.plan.is_static else "input"
         self.usage = Usage()
         self._warm_state: Any = None
 
@@ -55,9 +57,31 @@ class SlotBatcher:
             else:
                 self.batch.advance()
 
+    def pieces(self, offers: Sequence[Offer], ways: int) -> float:
+        return sum(len(offer.chunks) for offer in offers)
+
+    def take(self, offers: Sequence[Offer], ways: int) -> Rows:
+        """A share of the slots. Towards the end it shrinks, so that all finish together."""
+        owners = [offer.request for offer in offers for _ in offer.chunks]
+        return [(each, each.take()) for each in owners[: math.ceil(min(self._slots, len(owners)) / ways)]]
+
+    def compute(self, chunks: Sequence[Chunk], tasks: Sequence[Any]) -> list[Any]:
+        outputs: list[Any] = [None] * len(chunks)
+
+        def run(index: int, slot: Slot) -> Writing:
+            outputs[index] = yield from tasks[index](chunks[index].inputs, slot)
+
+        self.batch.counts = self.usage.counts
+        with explained_if_out_of_memory(OUT_OF_MEMORY):
+            self.batch.complete([partial(run, index) for index in range(len(chunks))])
+        return outputs
+
+    def drain(self) -> None:
+        """Each `step` has waited already."""
+
     def drop(self, request: Request) -> None:
         self.batch.drop(request)
 
 
 def _run(request: Request, chunk: Chunk, slot: Slot) -> Writing:
-    request.complete(chunk, (yield from chunk.inputs(slot)))
+    request.complete(chunk, (yield from request.task(chunk.inputs, slot)))

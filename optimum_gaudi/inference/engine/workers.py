@@ -1,52 +1,114 @@
-"""Host work beside the device: decoding audio, cutting it, making features, and joining outputs."""
+"""Which host worker has a request, when it gets a turn, and what follows if the worker dies."""
 
 import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any
 
+from ...data.hosts import killed_its_worker
+from ...workers.pool import BystanderError, Call, Pool, WorkerError
 from .request import Request
 from .scheduler import Scheduler
+from .turns import Progress, Readings
 
-_TURN_SECONDS = 0.02
+
+@dataclass(slots=True)
+class _Seat:
+    number: int
+    worker: int = 0
+    load: float = 0.0
+    is_open: bool = False
+    is_busy: bool = False
+    has_work: bool = False
+    deaths: int = 0
+    told: int = 0
+    """The characters of all deltas."""
+    repeated: int = 0
+    """Of those, the ones that a stream which began again has yet to come to."""
 
 
 class Workers:
-    """A request has one thread at a time, for a short turn. So hours of silence hold up no other request."""
+    """A request stays with one worker, and has one short turn at a time. So hours of silence hold up no other."""
 
-    def __init__(self, scheduler: Scheduler, threads: int, initializer: Callable[[], object] | None = None) -> None:
-        """With no `threads`, whoever wakes a request does its work at once."""
-        self._scheduler, self._lock, self._busy = scheduler, threading.Lock(), set[Request]()
-        self._pool = ThreadPoolExecutor(threads, "host", initializer) if threads else None
+    def __init__(self, scheduler: Scheduler, pool: Pool, readings: Readings) -> None:
+        """The `pool` must have inherited the `readings`."""
+        self._scheduler, self._pool, self._readings, self._lock = scheduler, pool, readings, threading.Lock()
+        self._seats, self._numbers, self._loads = dict[Request, _Seat](), count(), [0.0] * max(pool.size, 1)
+
+    def add(self, request: Request) -> None:
+        self._seats[request], request.wake = _Seat(next(self._numbers)), self.wake
+        self.wake(request)
 
     def wake(self, request: Request) -> None:
-        with self._lock:
-            if request in self._busy or self._next_work(request) is None:
+        while order := self._next_call(request):
+            self._pool.send(*order)
+            if self._pool.size:  # Else the turn is over already.
                 return
-            self._busy.add(request)
-            if self._pool:
-                self._pool.submit(self._take_turn, request)
-                return
-        self._take_turn(request)
 
-    def close(self) -> None:
-        """Call it once every request has ended."""
+    def _next_call(self, request: Request) -> tuple[int, Call] | None:
         with self._lock:
-            pool, self._pool = self._pool, None
-        if pool:
-            pool.shutdown()
+            if (seat := self._seats.get(request)) is None or seat.is_busy:
+                return None
+            if request.outcome is not None:
+                self._unload(self._seats.pop(request))
+                return (seat.worker, Call((self._readings.forget, seat.number), id)) if seat.is_open else None
+            if request.is_lost:
+                return None
+            finished, fed, start = [], [], None
+            while request.taken and request.taken[0].output is not None:
+                finished.append(request.taken.popleft())
+            room = 0 if request.is_read else self._scheduler.room_of(request)
+            while room and request.fed:
+                fed.append(request.fed.popleft())
+            ends = request.is_read and not request.chunks and not request.taken
+            if not (finished or fed or ends or seat.has_work or (room and request.fed is None)):
+                return None
+            if not seat.is_open:
+                seat.worker, seat.load, seat.is_open = self._loads.index(min(self._loads)), request.batches, True
+                self._loads[seat.worker] += seat.load
+                start = request.source, request.fed is not None, request.on_delta is not None
+            seat.is_busy, work = True, (self._readings.turn, seat.number, start, fed, finished, room, ends)
+            return seat.worker, Call(work, partial(self._after_turn, request, seat), not ends, request.source.seconds)
 
-    def _next_work(self, request: Request) -> Callable[[], None] | None:
-        return request.next_work(self._scheduler.read_ahead(request))
+    def _after_turn(self, request: Request, seat: _Seat, result: Any) -> None:
+        if isinstance(result, Progress):
+            self._note(request, seat, result)
+        elif result is None or isinstance(result, WorkerError):
+            self._lose(request, seat, result or BystanderError("crashed"))
+        else:
+            seat.is_open = False
+            request.end(result)
+        seat.is_busy = False
+        self._scheduler.changed.set()
+        if self._pool.size:
+            self.wake(request)
 
-    def _take_turn(self, request: Request) -> None:
-        deadline = time.perf_counter() + _TURN_SECONDS
-        try:
-            while (work := self._next_work(request)) and not (self._pool and time.perf_counter() > deadline):
-                work()
-        except Exception as error:
-            request.end(error)
-        finally:
-            self._busy.remove(request)
-            self._scheduler.changed.set()
-        self.wake(request)
+    def _note(self, request: Request, seat: _Seat, progress: Progress) -> None:
+        request.source.learned, seat.has_work = progress.learned, progress.has_work
+        if progress.is_read and not request.is_read:
+            with self._lock:
+                self._unload(seat)
+        self._scheduler.note(request, progress.chunks, progress.is_read)
+        text, seat.repeated = progress.delta[seat.repeated :], max(seat.repeated - len(progress.delta), 0)
+        if text and request.on_delta and request.outcome is None:
+            seat.told += len(text)
+            request.on_delta(text)
+        if progress.outcome is not None:
+            seat.is_open = False
+            request.end(progress.outcome)
+
+    def _lose(self, request: Request, seat: _Seat, error: WorkerError) -> None:
+        """One death may be the system's doing, so a request is blamed for the second. Fed samples are gone."""
+        with self._lock:
+            self._unload(seat)
+        seat.deaths += not isinstance(error, BystanderError)
+        seat.is_open, seat.has_work, seat.repeated = False, False, seat.told
+        if seat.deaths > 1 or request.fed is not None:
+            request.end(killed_its_worker(request.source.name, error))
+        else:
+            request.is_lost = True
+
+    def _unload(self, seat: _Seat) -> None:
+        self._loads[seat.worker] -= seat.load
+        seat.load = 0.0

@@ -3,10 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from copy import copy
-from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
@@ -16,40 +15,28 @@ from torch import Tensor
 
 from ...data.audio.decoders import AudioError
 from ...data.audio.waveforms import Clip, UnusableClip, Waveform, name_of, sample_count
-from ...data.batching.threads import decoding_threads
+from ...data.hosts import host_pool
 from ...data.rttm import Diarization, Turn
 from ...execution.runner import Runner
 from ...log import logger
 from ...models.frontend import Frontend
+from ...workers.cores import default_workers, own_cores
+from ...workers.pool import Pool
 from ..engine.core import Engine
-from ..engine.request import Batcher, Request, Stream
+from ..engine.replicas import with_replicas
+from ..engine.request import Request
 from ..options import CHANNELS, DecodingOptions
-from ..speakers import channels_of, merged, with_turns
+from ..speakers import channels_of, merged
 from ..transcript import Transcript
+from .sources import ClipSource, ClipStream, Then
 
 Result = TypeVar("Result")
 _Self = TypeVar("_Self", bound="Pipeline[Any]")
+# A call with fewer clips is over before processes would pay for their start.
+_CLIPS_WORTH_PROCESSES = 32
+_CPU_CORES_PER_HOST_WORKER = 16
+_UNREAD_BATCHES = 0.5  # What a clip counts as until its header is read.
 
-
-class ClipStream(Stream):
-    def __init__(self, clip: Clip, pipeline: "Pipeline[Any]") -> None:
-        self.clip, self.rate, self.warnings = clip, pipeline.sampling_rate, [*pipeline.warnings]
-        self.turns: Sequence[Turn] = ()
-
-    @abstractmethod
-    def finish(self, samples: int) -> Any:
-        """The result, a dataclass that has yet to get its `warnings`."""
-
-    def result(self, samples: int) -> Any:
-        result = self.finish(samples)
-        if self.turns:
-            result = with_turns(result, self.turns)
-        elif type(result) is Transcript and getattr(self.clip, "has_separate_voices", False):
-            name = name_of(self.clip)
-            self.warnings.append(
-                f"The channels of {name} hold different speech, and were mixed. Add --speakers channels."
-            )
-        return replace(result, warnings=(*self.clip.repairs.values(), *self.warnings, *result.warnings))
 
 
 class Pipeline(ABC, Generic[Result]):
@@ -57,13 +44,21 @@ class Pipeline(ABC, Generic[Result]):
 
     kind: str
     """Which options it takes."""
-    batcher: Batcher
+    batcher: Any
     longest_chunk: int
     """In samples."""
     language: str | None = None
     """The one that was asked for, or that the checkpoint names."""
     measure: Callable[[Any, Sequence[Clip]], object] | None = None
     """Is given the pipeline and the clips of each run first."""
+    workers: int | None = None
+    """As the option."""
+    is_sequential = False
+    """Whether a chunk must wait until the device has finished the one before it."""
+    is_divisible = True
+    """Whether a clip's chunks may go to several copies of the model, as none depends on another."""
+    origin: tuple[Any, ...] | None = None
+    """For a client's options, which no worker has inherited: a pipeline, and the arguments of its `with_options`."""
     _diarization: tuple[Any, Diarization | None] = None, None
 
     def __init__(self, runner: Runner, frontend: Frontend, options: DecodingOptions) -> None:
@@ -75,7 +70,8 @@ class Pipeline(ABC, Generic[Result]):
 
     def with_options(self: _Self, options: DecodingOptions, warnings: list[str] | None = None) -> _Self:
         """A hint that cannot be used is refused. Given a list for `warnings`, it is noted there and in each result."""
-        (other := copy(self))._set(options, warnings)
+        (other := copy(self)).origin = None if warnings is None else (self, options, [*warnings])
+        other._set(options, warnings)
         return other
 
     def configure(self, warnings: list[str] | None) -> None:
@@ -89,61 +85,95 @@ class Pipeline(ABC, Generic[Result]):
 
     @abstractmethod
     def stream(self, clip: Clip, samples: int) -> ClipStream:
-        """For a clip whose header promises so many `samples`."""
+        """On a host worker, for a clip whose header promises so many `samples`."""
 
-    def request(self, clip: Clip) -> Request:
-        turns, rows = list[Turn](), self.batcher.rows_for
-        try:
-            if (diarization := self._diarization[1]) and not isinstance(clip, UnusableClip):
-                turns = diarization.turns_of(clip.id, name_of(clip), getattr(clip, "offset", None))
-        except AudioError as error:
-            clip = UnusableClip(clip.id, str(error))
-        (stream := self.stream(clip, samples := self.length_of(clip))).turns = turns
-        chunks = 1 if stream.is_sequential else max(math.ceil(samples / self.longest_chunk), 1)
-        return Request(stream, clip.blocks(self.sampling_rate), chunks / rows(min(samples, self.longest_chunk)))
+    @abstractmethod
+    def new_task(self, clip: Clip) -> Any:
+        """What the batcher is to do with the clip's chunks."""
+
+    def turns_of(self, clip: Clip) -> Sequence[Turn]:
+        if (diarization := self._diarization[1]) and not isinstance(clip, UnusableClip):
+            return diarization.turns_of(clip.id, name_of(clip), getattr(clip, "offset", None))
+        return ()
+
+    def request(self, clip: Clip, is_fed: bool = False) -> Request:
+        return self._request(ClipSource(self, [clip]), is_fed)
+
+    def _request(self, source: ClipSource, is_fed: bool = False) -> Request:
+        """It reads no header, which is a worker's job."""
+        samples = math.ceil(source.seconds * self.sampling_rate)
+        chunks = 1 if self.is_sequential else math.ceil(samples / self.longest_chunk)
+        batches = chunks / self.batcher.rows_for(min(samples, self.longest_chunk)) if samples else _UNREAD_BATCHES
+        return Request(source, batches, self.is_sequential, is_fed)
 
     def length_of(self, clip: Clip) -> int:
         with suppress(AudioError):  # Its request will fail with this error.
             return sample_count(clip, self.sampling_rate)
         return 0
 
-    def run(self, clips: Iterable[Clip]) -> Iterator[Result | AudioError]:
-        """One result per clip, each as soon as it and all before it are done. An iterator is read as there is room."""
-        return self._run_by_channel(clips) if self.options.speakers == CHANNELS else self._run(clips)
+    def run(self, clips: Iterable[Clip], then: Then | None = None) -> Generator[Any, None, None]:
+        """A result or an AudioError per clip, each once it and all before it are done. An iterator is read lazily.
 
-    def _run_by_channel(self, clips: Iterable[Clip]) -> Iterator[Any]:
-        groups = deque[Sequence[Clip]]()
-
-        def channels(clip: Clip) -> Sequence[Clip]:
-            try:
-                groups.append([clip] if isinstance(clip, UnusableClip) else channels_of(clip))
-            except AudioError as error:
-                groups.append([UnusableClip(clip.id, str(error))])
-            return groups[-1]
-
-        parts = chain.from_iterable(map(channels, clips))
-        for first in (results := self._run(list(parts) if isinstance(clips, Sequence) else parts)):
-            outcomes: list[Any] = [first, *islice(results, len(group := groups.popleft()) - 1)]
-            try:
-                yield next((each for each in outcomes if isinstance(each, AudioError)), None) or merged(
-                    group[0], outcomes
-                )
-            except AudioError as error:
-                yield AudioError(str(error))
-
-    def _run(self, clips: Iterable[Clip]) -> Iterator[Result | AudioError]:
-        if self.measure is not None:
-            self.measure(self, clips := list(clips))
-        self.begin(clips if isinstance(clips, Sequence) else None)
-        warn_once = lru_cache(1024)(partial(logger.warning, "%s"))
-        with closing(Engine(self.batcher, self.runner.exclusive(), self._host_threads(), is_offline=True)) as engine:
-            for outcome in engine.run(map(self.request, clips)):
-                if isinstance(outcome, Exception) and not isinstance(outcome, AudioError):
-                    raise outcome
+        A job gives `then`, which runs on the host workers. What it returns has the result's `warnings`.
+        """
+        warn_once, by_channel = lru_cache(1024)(partial(logger.warning, "%s")), self.options.speakers == CHANNELS
+        is_many = not isinstance(clips, Sequence) or len(clips) >= (2 if then else _CLIPS_WORTH_PROCESSES)
+        with closing((self._run_by_channel if by_channel else self._run)(clips, then, is_many)) as outcomes:
+            for outcome in outcomes:
                 for warning in getattr(outcome, "warnings", ()):
                     warn_once(warning)
                 yield outcome
+
+    def hosts(self, is_many: bool, inherited: Sequence[object], readings: object, clips: float = math.inf) -> Pool:
+        """The host workers for so many `clips`. Beside a model on a CPU they have little to do."""
+        workers = default_workers() * is_many if self.workers is None else self.workers
+        if self.runner.backend.is_synchronous:
+            workers = math.ceil(workers / _CPU_CORES_PER_HOST_WORKER)
+        return host_pool(int(min(workers, clips)), [self, readings, *filter(None, inherited)], self._host_threads())
+
+    def _run_by_channel(self, clips: Iterable[Clip], then: Then | None, is_many: bool) -> Generator[Any, None, None]:
+        groups = deque[tuple[Clip, Sequence[Clip]]]()
+
+        def channels(clip: Clip) -> Sequence[Clip]:
+            try:
+                groups.append((clip, [clip] if isinstance(clip, UnusableClip) else channels_of(clip)))
+            except AudioError as error:
+                groups.append((clip, [UnusableClip(clip.id, str(error))]))
+            return groups[-1][1]
+
+        parts = chain.from_iterable(map(channels, clips))
+        results = self._run(list(parts) if isinstance(clips, Sequence) else parts, None, is_many)
+        with closing(results):
+            for first in results:
+                clip, group = groups.popleft()
+                outcomes: list[Any] = [first, *islice(results, len(group) - 1)]
+                if (result := next((each for each in outcomes if isinstance(each, AudioError)), None)) is None:
+                    try:
+                        result = then(clip, merged(clip, outcomes)) if then else merged(clip, outcomes)
+                    except AudioError as error:
+                        result = AudioError(str(error))
+                yield result
+
+    def _run(self, clips: Iterable[Clip], then: Then | None, is_many: bool) -> Generator[Any, None, None]:
+        if self.measure is not None:
+            self.measure(self, clips := list(clips))
+        known = clips if isinstance(clips, Sequence) else None
+        self.begin(known)
+        if known is None:
+            sources = (ClipSource(self, [clip], 0, then) for clip in clips)
+        else:
+            sources = (ClipSource(self, known, index, then) for index in range(len(known)))
+        hosts = partial(self.hosts, is_many, [known, then], clips=math.inf if known is None else len(known))
+        with (
+            with_replicas(self.batcher, self.runner, self.workers if self.is_divisible else 0, [self]) as batcher,
+            closing(Engine(batcher, self.runner.exclusive(), hosts, is_offline=True)) as engine,
+        ):
+            for outcome in engine.run(map(self._request, sources)):
+                if isinstance(outcome, Exception) and not isinstance(outcome, AudioError):
+                    raise outcome
+                yield outcome
                 if self.runner.model.training:  # The caller trains between two results.
+                    batcher.drain()
                     self.begin(None)
 
     def begin(self, clips: Sequence[Clip] | None, is_online: bool = False) -> None:
@@ -152,7 +182,8 @@ class Pipeline(ABC, Generic[Result]):
             self.warm_up(clips, is_online)
 
     def _host_threads(self) -> int:
-        return max(decoding_threads(), 1)
+        """Where there are no processes."""
+        return own_cores()
 
     def _set(self, options: DecodingOptions, warnings: list[str] | None) -> None:
         self.given, self.options = options, options.resolved(self.kind, warnings)

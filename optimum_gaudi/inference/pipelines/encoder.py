@@ -8,10 +8,11 @@ from ...data.audio.waveforms import Clip, Waveform
 from ...execution.runner import Runner
 from ...models.frontend import Frontend
 from ..engine.request import Chunk
-from ..engine.rows import Read, RowBatcher
+from ..engine.rows import Reader, RowBatcher
 from ..options import DecodingOptions
 from ..segmenters.windows import Windows
-from .base import ClipStream, Pipeline, Result
+from .base import Pipeline, Result
+from .sources import ClipStream
 
 _OVERLAP_SHARE = 3 / 8
 
@@ -20,9 +21,9 @@ class EncoderPipeline(Pipeline[Result]):
     batcher: RowBatcher
 
     def __init__(
-        self, runner: Runner, frontend: Frontend, batch_size: int | None, options: DecodingOptions, read: Read
+        self, runner: Runner, frontend: Frontend, batch_size: int | None, options: DecodingOptions, reader: Reader
     ) -> None:
-        self.batcher, self.stride = RowBatcher(runner, frontend, batch_size, read), frontend.samples_per_frame
+        self.batcher, self.stride = RowBatcher(runner, frontend, batch_size, reader), frontend.samples_per_frame
         super().__init__(runner, frontend, options)
 
     def configure(self, warnings: list[str] | None) -> None:
@@ -30,6 +31,9 @@ class EncoderPipeline(Pipeline[Result]):
         seconds: Any = self.options.window_seconds, self.options.whole_seconds
         self.window, self.longest_chunk = (round(each * self.sampling_rate) for each in seconds)
         self.hop = int(self.window * (1 - _OVERLAP_SHARE)) // self.stride * self.stride
+
+    def new_task(self, clip: Clip) -> Any:
+        return None
 
     def warm_up(self, clips: Sequence[Clip] | None, is_online: bool = False) -> None:
         shapes = []

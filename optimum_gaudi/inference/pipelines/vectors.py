@@ -1,8 +1,7 @@
 """Labels, speaker vectors and features: what an encoder gives for a clip, other than text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,7 +56,7 @@ class VectorPipeline(EncoderPipeline[Any]):
         pools: bool = True,
     ) -> None:
         """`output` names the model's. With `pools`, the result is made of its mean over all windows or frames."""
-        super().__init__(runner, frontend, batch_size, options, partial(_read, output))
+        super().__init__(runner, frontend, batch_size, options, _VectorReader(output))
         self.make_result, self.pools = make_result, pools
         self.fewest_frames = 1 if output == "last_hidden_state" else runner.model.fewest_frames()
 
@@ -65,9 +64,15 @@ class VectorPipeline(EncoderPipeline[Any]):
         return _VectorStream(clip, samples, self)
 
 
-def _read(name: str, outputs: Any, frames: list[int], streams: list[Any]) -> list[NDArray[Any]]:
-    values = outputs[name].float().cpu().numpy()
-    return [values[row, :count] if values.ndim == 3 else values[row] for row, count in enumerate(frames)]
+@dataclass(frozen=True)
+class _VectorReader:
+    name: str
+
+    def select(self, outputs: Any, tasks: Sequence[Any]) -> list[torch.Tensor]:
+        return [outputs[self.name].float()]
+
+    def row(self, columns: Sequence[NDArray[Any]], frames: int, task: Any) -> NDArray[Any]:
+        return columns[0][:frames] if columns[0].ndim == 2 else columns[0]
 
 
 class _VectorStream(WindowStream):

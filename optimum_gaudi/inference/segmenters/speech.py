@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,13 +68,18 @@ class AudioBuffer:
 
 
 class SpeechChunk(AudioBuffer):
-    def __init__(self, steps: Sequence[Step], is_whole: bool = False) -> None:
+    def __init__(self, samples: Waveform, starts: NDArray[Any], is_speech: NDArray[Any], is_whole: bool = False) -> None:
+        """Each step has its start in the clip, and whether it is speech."""
         super().__init__(is_whole)
-        self.samples = np.concatenate([step.samples for step in steps])
-        self._starts = np.array([step.start for step in steps])
-        self._steps, self._length, self._speech = steps, sum(len(step.samples) for step in steps), _speech_in(steps)
+        self.samples, self._all, self._starts, self._is_speech = samples, samples, starts, is_speech
+        self._length, self._speech = len(samples), np.flatnonzero(is_speech)
         self.phrases, self._stretches = self._runs(_BETWEEN_WORDS), self._runs(_BETWEEN_CUES)
         self.end_of_speech = int(self.phrases[-1, 1])
+
+    @classmethod
+    def of(cls, steps: Sequence[Step], is_whole: bool = False) -> "SpeechChunk":
+        starts, samples, is_speech = zip(*steps, strict=True)
+        return cls(np.concatenate(samples), np.array(starts), np.array(is_speech), is_whole)
 
     def speech_after(self, position: int) -> int:
         return int((self._speech * STEP >= position).sum()) * STEP
@@ -88,8 +94,9 @@ class SpeechChunk(AudioBuffer):
 
     def part(self, start: int, end: int) -> "SpeechChunk | None":
         """None if it would hold no speech."""
-        steps = self._steps[start // STEP : -(-end // STEP) if end >= self._length else end // STEP]
-        return SpeechChunk(steps) if len(_speech_in(steps)) else None
+        first, last = start // STEP, -(-end // STEP) if end >= self._length else end // STEP
+        samples, is_speech = self._all[first * STEP : last * STEP], self._is_speech[first:last]
+        return SpeechChunk(samples, self._starts[first:last], is_speech) if is_speech.any() else None
 
     def in_a_pause(self, position: int) -> int:
         pauses = np.stack([self.phrases[:-1, 1], self.phrases[1:, 0]], 1)
@@ -143,7 +150,7 @@ class SpeechSegmenter:
             self._all += steps
             steps = self._all if samples is None else ()
             if steps and self._stays_whole():
-                yield SpeechChunk(self._all, is_whole=True)
+                yield SpeechChunk.of(self._all, is_whole=True)
                 return
         for step in steps:
             self._keep(step)
@@ -173,7 +180,7 @@ class SpeechSegmenter:
         cut = cut if self._joins else min(cut, _first_long_pause(steps))
         del self._kept[:cut]
         if len(_speech_in(steps[:cut])):
-            yield SpeechChunk(steps[:cut])
+            yield SpeechChunk.of(steps[:cut])
 
 
 def _speech_in(steps: Sequence[Step]) -> NDArray[np.intp]:

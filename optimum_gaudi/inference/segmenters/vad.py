@@ -40,20 +40,25 @@ class VoiceDetector:
         for start, block, _ in self._blocks.feed(samples):
             for index, probability in enumerate(self.probabilities(block) if len(block) else ()):
                 # A copy, or a few steps of speech would keep all the silence around them in memory.
-                unsure.append(Step(start + index * STEP, block[index * STEP :][:STEP].copy(), False))
-                begins = probability >= _LIKELY and len(unsure) >= _LIKELY_STEPS
-                self._is_speech = probability >= _UNLIKELY if self._is_speech else begins
-                if self._is_speech or probability < _LIKELY:
-                    yield from (Step(step.start, step.samples, self._is_speech) for step in unsure)
-                    unsure.clear()
+                at, own = start + index * STEP, block[index * STEP : (index + 1) * STEP].copy()
+                begins = probability >= _LIKELY and len(unsure) + 1 >= _LIKELY_STEPS
+                self._is_speech = is_speech = probability >= _UNLIKELY if self._is_speech else begins
+                if not is_speech and probability >= _LIKELY:
+                    unsure.append(Step(at, own, False))
+                    continue
+                while unsure:
+                    yield unsure.pop(0)._replace(is_speech=is_speech)
+                yield Step(at, own, is_speech)
         if samples is None:
             yield from unsure
 
     def probabilities(self, block: Waveform) -> list[float]:
         """That of speech, for each step of the next `block`."""
-        padded = np.pad(np.concatenate([self._before, block]), (0, -len(block) % STEP))
+        padded = np.concatenate([self._before, block, np.zeros(-len(block) % STEP, np.float32)])
         rows = sliding_window_view(padded, CONTEXT + STEP)[::STEP]
-        self._before, self._levels = block[-CONTEXT:], np.concatenate([self._levels[1 - _LEVEL_STEPS :], rows.std(1)])
+        centred = rows - np.einsum("ij->i", rows)[:, None] / np.float32(CONTEXT + STEP)
+        levels = np.sqrt(np.einsum("ij,ij->i", centred, centred) / np.float32(CONTEXT + STEP))
+        self._before, self._levels = block[-CONTEXT:], np.concatenate([self._levels[1 - _LEVEL_STEPS :], levels])
         gains = _LEVEL / sliding_window_view(self._levels, _LEVEL_STEPS).max(1).clip(_LEVEL / _MOST_GAIN, _LEVEL)
         probabilities, self._state = silero()(torch.from_numpy(rows * gains[:, None]).float(), self._state)
         return probabilities.tolist()

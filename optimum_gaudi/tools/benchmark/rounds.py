@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import multiprocessing
 import statistics
 import tempfile
@@ -28,6 +29,7 @@ from ...errors import UsageError, check_at_least, first_line
 from ...execution.fp8.quant_config import refuse_quant_config
 from ...log import logger
 from . import training, transcription, whisper
+from .feeding import feeding
 from .runtimes import export_onnx
 from .work import forward_flops, matmul_peak, training_flops
 from .workload import PADDED_SECONDS, RATE, BenchmarkOptions, Contender, Workload, evenly_spaced
@@ -48,21 +50,21 @@ def benchmark(
     backend, checkpoint = select_backend(options.device), Checkpoint(options.model)
     config = checkpoint.config(task := checkpoint.port().recognition_task)
     if task == "ctc":
-        forward_flops(config, RATE)  # Refuses a model that the peers are not set up for.
+        if only != "feeding":
+            forward_flops(config, RATE)  # Refuses a model that the peers are not set up for.
         if options.language is not None:
             raise UsageError("--language is for Whisper. Drop it.")
     elif only == "training":
         raise UsageError("Training is measured for CTC models only. Drop --only, or choose another --model.")
-    if not options.minutes > 0:
-        raise UsageError(f"--minutes is {options.minutes}. Give a length above 0.")
+    check_at_least(0, options, "workers")
+    for name in ("minutes", "hours", "speed"):
+        if (value := getattr(options, name)) is not None and not 0 < value < math.inf:
+            raise UsageError(f"--{name} is {value}. Give a number above 0.")
     every_clip = Corpus.open(data, reading).select()
     clips = [clip for clip in every_clip if 0.1 <= clip.duration <= PADDED_SECONDS]
     if not clips:
         raise UsageError(f"{data} has no clip of 0.1 to {PADDED_SECONDS} s. Choose another corpus.")
     options = replace(options, device=backend.device.type)
-    has_int8 = only != "training" and not transcription.why_absent("optimum_gaudi int8", options.device)
-    dtypes = _DTYPES | ({"int8": torch.int8} if has_int8 else {})
-    peaks = {name: matmul_peak(backend, dtype) for name, dtype in dtypes.items()}
     precision = "bf16" if backend.has_native_bf16() else "fp32"
     report: dict[str, Any] = {
         "machine": {"device": backend.monitor.describe_hardware() or backend.name, "native_bf16": precision == "bf16"},
@@ -70,6 +72,12 @@ def benchmark(
         "setting": asdict(options) | {"corpus": Path(data).name},
         "absent": {},
     }
+    if only == "feeding":
+        report["machine"]["device"] = select_backend("cpu").monitor.describe_hardware()
+        return report | {"feeding": feeding(clips, options)}
+    has_int8 = only != "training" and not transcription.why_absent("optimum_gaudi int8", options.device)
+    dtypes = _DTYPES | ({"int8": torch.int8} if has_int8 else {})
+    peaks = {name: matmul_peak(backend, dtype) for name, dtype in dtypes.items()}
 
     def chosen(contenders: Mapping[str, Any]) -> dict[str, Any]:
         wanted = [name for name in contenders if not names or any(part.lower() in name.lower() for part in names)]

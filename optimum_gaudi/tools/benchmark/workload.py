@@ -27,7 +27,12 @@ class BenchmarkOptions:
     rounds: int
     language: str | None = None
     minutes: float = 10
-    """Of Whisper's long recording."""
+    """Of a long recording."""
+    workers: int | None = None
+    hours: float = 3
+    """Of each corpus that feeding is measured on."""
+    speed: float | None = None
+    """Of the stand-in device, in audio seconds per second. By default it is 70% of the host's."""
 
 
 class Contender:

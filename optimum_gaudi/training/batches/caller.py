@@ -55,6 +55,9 @@ class CallerBatches:
     def warm_up(self, gradients: Any) -> None:
         """Meet the run's shapes in advance. A caller's loader has no plan, so its shapes come as they come."""
 
+    def close(self) -> None:
+        """When training ends, however it does."""
+
     def with_mask(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Base checkpoints' processors pad with zeros and return no mask, so the padding would count as audio."""
         head = static_head(self.trainer.model)

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -13,13 +14,14 @@ from transformers import Trainer, TrainerCallback
 from transformers.integrations import get_reporting_integration_callbacks
 
 from ...data.batching.buckets import BucketPlan, Shape
-from ...data.batching.loading import FILLER, BucketLoader, BucketSampler, SpeechDataset
+from ...data.batching.loader import BucketLoader, Feed
+from ...data.batching.loading import FILLER, BucketSampler, SpeechDataset
 from ...errors import UsageError, first_line, some_of
 from ...execution.warm_up import warm_up
 from ...log import logger
 from ...models.port import unwrapped
+from ...workers.cores import default_workers
 from ..arguments import GaudiTrainingArguments
-from ..checkpoints.termination import with_steadfast_workers
 from ..device import Device
 from ..reporting.progress import AudioRateCallback, ProgressBarCallback
 from .caller import CallerBatches, Prediction
@@ -62,6 +64,7 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         self._clips_met = self._bad_clips_met = 0
         self._warn_once = cache(partial(logger.warning, "%s"))
         self._warm_shapes: set[tuple[bool, Shape]] = set()
+        self._feed: Feed | None = None
         self._results: list[tuple[int, Any]] = []
         self._losses: list[tuple[float, int]] = []
 
@@ -70,7 +73,8 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         return plan_dataset(self.trainer.train_dataset, self.args, training=True)
 
     def training_loader(self, stock: Callable[[], Any]) -> BucketLoader:
-        return self._loader(self.trainer.train_dataset, self.plan, super().identity()["seed"])
+        self._feed = (loader := self._loader(self.trainer.train_dataset, self.plan, super().identity()["seed"])).feed
+        return loader
 
     def evaluation_loader(self, stock: Any, dataset: SpeechDataset | None) -> BucketLoader:
         dataset = self.trainer.eval_dataset if dataset is None else dataset
@@ -83,6 +87,10 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         """After resuming in mid-epoch, some transformers releases leave the sampler in epoch 0."""
         loader = kwargs["train_dataloader"]
         loader.set_epoch(state.global_step // -(-len(loader) // args.gradient_accumulation_steps))
+
+    def close(self) -> None:
+        if self._feed:
+            self._feed.close()
 
     def identity(self) -> dict[str, Any]:
         identity = super().identity() | {"corpus": self._corpus_digest}
@@ -122,10 +130,12 @@ class PlannedBatches(CallerBatches, TrainerCallback):
             if (rate := self._audio_rate.rate()) is not None:
                 logs[f"{prefix}audio_seconds_per_second"] = sum(gather_object([rate]))
             logs.update({f"{prefix}padding": self.plan.padding, f"{prefix}graphs": len(self.plan.shapes)})
+            if prefix and self._feed:
+                logger.info("The steps waited %.1f s for their batches.", self._feed.waited)
 
     def evaluate(self, stock: Callable[[], Any], loader: BucketLoader, prefix: str) -> Any:
         self._results, self._losses, started = [], [], time.perf_counter()
-        with self.task.evaluating():
+        with self.task.evaluating(), closing(loader.feed):
             output = stock()
         results, losses = dict(gather_object(self._results)), gather_object(self._losses)
         dataset, plan, kept = loader.speech, loader.plan, sorted(results)
@@ -163,16 +173,10 @@ class PlannedBatches(CallerBatches, TrainerCallback):
     def _loader(self, dataset: SpeechDataset, plan: BucketPlan, seed: int | None) -> BucketLoader:
         # Not prepared by accelerate: the sampler shards, and filler rows replace its repeated clips.
         args = self.args
-        loader = BucketLoader(
-            dataset,
-            BucketSampler(plan, seed, args.process_index),
-            ahead=not args.use_cpu,
-            num_workers=args.dataloader_num_workers,
-            pin_memory=args.dataloader_pin_memory,
-            persistent_workers=args.dataloader_persistent_workers and seed is not None,
-            prefetch_factor=args.dataloader_prefetch_factor,
-        )
-        return with_steadfast_workers(loader)
+        # Beside a model on a CPU they would have little to do, and keep a copy of each weight that is updated.
+        usual = args.dataloader_num_workers or (0 if args.use_cpu else default_workers())
+        sampler, workers = BucketSampler(plan, seed, args.process_index), usual if args.workers is None else args.workers
+        return BucketLoader(dataset, sampler, workers, pin_memory=args.dataloader_pin_memory)
 
     @cached_property
     def _corpus_digest(self) -> str:

@@ -16,34 +16,30 @@ from .stitching import Frames, Stitcher
 class GreedyDecoder:
     def __init__(self, tokenizer: Any, frame_seconds: float) -> None:
         self.tokenizer, self.frame_seconds, self.spelling = tokenizer, frame_seconds, Spelling(tokenizer)
+        self._silent = {tokenizer.pad_token_id, *self.spelling.spaces}
 
     def __call__(self, frames: Frames, duration: float) -> Transcript:
         if len(frames.ids) == 0:
             return Transcript("", duration)
         starts = np.flatnonzero(np.diff(frames.ids, prepend=-1))
         ends, peaks = np.append(starts[1:], len(frames.ids)), np.maximum.reduceat(frames.probabilities, starts)
-        ids, blank = frames.ids[starts].tolist(), self.tokenizer.pad_token_id
-
-        groups: list[list[int]] = [[]]
-        for run, id in enumerate(ids):
-            if id in self.spelling.starts:
-                groups.append([])
-            if id != blank and id not in self.spelling.spaces:
-                groups[-1].append(run)
-        text, groups = text_of(self.tokenizer, ids), list(filter(None, groups))
-        spellings = text.split()
-        if len(spellings) != len(groups):  # Decoding each word is several times the work.
-            spellings = [text_of(self.tokenizer, [ids[run] for run in runs], False) for runs in groups]
-        words = [
-            Word(
-                spelling,
-                round(float(starts[runs[0]]) * self.frame_seconds, 3),
-                round(min(float(ends[runs[-1]]) * self.frame_seconds, duration), 3),
-                round(float(peaks[runs].mean()), 3),
-            )
-            for spelling, runs in zip(spellings, groups, strict=True)
-        ]
-        return Transcript(text, duration, tuple(word for word in words if word.word))
+        ids, spelling = frames.ids[starts].tolist(), self.spelling
+        text, numbers = text_of(self.tokenizer, ids), np.cumsum([id in spelling.starts for id in ids])
+        if not len(runs := np.flatnonzero([id not in self._silent for id in ids])):
+            return Transcript(text, duration)
+        # Among the `runs` that write something, the first of each word and the one after its last.
+        firsts = np.flatnonzero(np.diff(numbers[runs], prepend=-1))
+        lasts = np.append(firsts[1:], len(runs))
+        if len(spellings := text.split()) != len(firsts):  # Decoding each word is several times the work.
+            groups = (frames.ids[starts[some]].tolist() for some in np.split(runs, firsts[1:]))
+            spellings = [text_of(self.tokenizer, group, False) for group in groups]
+        columns = (
+            starts[runs[firsts]] * self.frame_seconds,
+            np.minimum(ends[runs[lasts - 1]] * self.frame_seconds, duration),
+            np.add.reduceat(peaks[runs], firsts, dtype=np.float64) / (lasts - firsts),
+        )
+        rounded = ([round(value, 3) for value in column.tolist()] for column in columns)
+        return Transcript(text, duration, tuple(Word._make(row) for row in zip(spellings, *rounded, strict=True) if row[0]))
 
 
 class Transcription:

@@ -19,12 +19,11 @@ from ...transcript import Transcript
 from ..base import Recognizer
 from ..encoder import EncoderPipeline, WindowStream
 from .decoding import Emissions, GreedyDecoder, Transcription
+from .reading import FrameReader, frames_of
 from .search.beam import Beam
 from .search.lexicon import Lexicon
 from .search.scorer import Scorer, can_spell
-from .stitching import Frames, Stitcher
-
-_CHOICES = 16
+from .stitching import Stitcher
 
 
 class CTCPipeline(EncoderPipeline[Transcript], Recognizer):
@@ -40,7 +39,7 @@ class CTCPipeline(EncoderPipeline[Transcript], Recognizer):
         self.decode = GreedyDecoder(tokenizer, frontend.samples_per_frame / frontend.sampling_rate)
         self._lexicon: tuple[Any, Lexicon | None] = None, None
         self._scoring: tuple[Any, ...] = ()
-        super().__init__(runner, frontend, batch_size, options, read_frames)
+        super().__init__(runner, frontend, batch_size, options, FrameReader())
         if options.lm is None and tokenizer.init_kwargs.get("processor_class") == "Wav2Vec2ProcessorWithLM":
             logger.info("This checkpoint was saved with a language model. Add --lm auto to use it.")
         if (options.beam_size or 1) > 1 and not self.scorer:
@@ -65,6 +64,10 @@ class CTCPipeline(EncoderPipeline[Transcript], Recognizer):
 
     def stream(self, clip: Clip, samples: int) -> WindowStream:
         return (_EmissionStream if self.instead else _TextStream)(clip, samples, self)
+
+    def new_task(self, clip: Clip) -> bool:
+        """Whether it needs the logits."""
+        return bool(self.scorer or self.instead)
 
     def transcription(self) -> Transcription:
         return Transcription(self.decode, Beam(self.scorer, self.options.beam_size or 1) if self.scorer else None)
@@ -93,10 +96,10 @@ class CTCPipeline(EncoderPipeline[Transcript], Recognizer):
 class _TextStream(WindowStream):
     def __init__(self, clip: Clip, samples: int, pipeline: CTCPipeline) -> None:
         super().__init__(clip, samples, pipeline)
-        self._transcription, self.wants_choices = pipeline.transcription(), pipeline.scorer is not None
+        self._transcription = pipeline.transcription()
 
     def add(self, chunk: Chunk) -> None:
-        self._transcription.add(self.first_frame(chunk), chunk.output)
+        self._transcription.add(self.first_frame(chunk), frames_of(chunk.output))
 
     def delta(self) -> str:
         return self._transcription.delta()
@@ -106,27 +109,15 @@ class _TextStream(WindowStream):
 
 
 class _EmissionStream(WindowStream):
-    wants_choices = True
-
     def __init__(self, clip: Clip, samples: int, pipeline: Any) -> None:
         super().__init__(clip, samples, pipeline)
         self._stitcher, self._instead = Stitcher(pipeline.decode.spelling.blank), pipeline.instead
 
     def add(self, chunk: Chunk) -> None:
-        self._stitcher.add(self.first_frame(chunk), chunk.output)
+        self._stitcher.add(self.first_frame(chunk), frames_of(chunk.output))
 
     def finish(self, samples: int) -> Any:
         return self._instead(self.clip, Emissions(self._stitcher.whole(), samples / self.rate))
-
-
-def read_frames(outputs: Any, frames: list[int], streams: list[Any]) -> list[Frames]:
-    ids, probabilities = outputs.logits.argmax(-1).cpu(), outputs.logits.float().softmax(-1).amax(-1).cpu()
-    columns = [ids.int(), probabilities]
-    if any(stream.wants_choices for stream in streams):  # On the host, where no shape of it is compiled.
-        scores, choices = outputs.logits.cpu().float().log_softmax(-1).topk(min(_CHOICES, outputs.logits.shape[-1]))
-        columns += choices.int(), scores
-    # Copies: a small tensor that is kept would pin the allocator's large blocks around it.
-    return [Frames(*(each[row, :count].numpy().copy() for each in columns)) for row, count in enumerate(frames)]
 
 
 def _is_same(language: str, adapter: str) -> bool:

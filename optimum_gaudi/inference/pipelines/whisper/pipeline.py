@@ -28,8 +28,9 @@ from ...options import WHISPER, DecodingOptions
 from ...segmenters.speech import AudioBuffer, SpeechSegmenter
 from ...segmenters.windows import Windows
 from ...transcript import Transcript, join_segments
-from ..base import ClipStream, Recognizer
-from .decode_task import Decoded, DecodeTask
+from ..base import Recognizer
+from ..sources import ClipStream
+from .decode_task import Decoded, DecodeTask, Decoding
 from .languages import Prompts
 
 _MOST_BEAMS = 32
@@ -69,13 +70,15 @@ class WhisperPipeline(Recognizer):
                 "Word times need alignment_heads that fit the model, and its generation_config.json has none. "
                 "Copy them from a checkpoint of the same size, or drop --word_timestamps."
             )
+        self.is_sequential = not options.vad
         self.wants_words = self.can_align and (options.word_timestamps or options.subtitles or bool(options.speakers))
         self._codes = {
             token: name.strip("<|>") for name, token in (getattr(self.config, "lang_to_id", None) or {}).items()
         }
         self._languages = self._usable([options.language] if options.language else options.languages, warnings)
         self.language = options.language or getattr(self.config, "language", None)
-        self.prompts_for(None)  # Refuses an unknown language now.
+        detects = self.prompts_for(None).detects  # It refuses an unknown language now.
+        self.is_divisible = options.vad and not detects  # A doubtful chunk has the language of the one before.
         with self._encoding:
             hints = options.hotwords, options.prompt or ""
             self.context = prompts.context_for(self.runner.model, self.tokenizer, *hints, warnings)
@@ -91,6 +94,10 @@ class WhisperPipeline(Recognizer):
 
     def stream(self, clip: Clip, samples: int) -> ClipStream:
         return _WhisperStream(clip, samples <= self.longest_chunk, self)
+
+    def new_task(self, clip: Clip) -> Any:
+        prompts = self.prompts_for(clip)
+        return _InTurn(self, prompts) if self.is_sequential else partial(_decode_speech, self, prompts)
 
     def prompts_for(self, clip: Clip | None) -> Prompts:
         """A language that was asked for comes first, then the row's, then detection."""
@@ -163,24 +170,41 @@ class WhisperPipeline(Recognizer):
         return 0 if self.runner.backend.device.type == "cpu" else super()._host_threads()
 
 
+def _decode_speech(pipeline: WhisperPipeline, prompts: Prompts, inputs: Any, slot: Slot) -> Decoding:
+    speech, features = inputs
+    return DecodeTask(pipeline, prompts, speech)(torch.from_numpy(features), slot)
+
+
+class _InTurn:
+    """All windows of a clip are one task."""
+
+    def __init__(self, pipeline: WhisperPipeline, prompts: Prompts) -> None:
+        self._new = partial(DecodeTask, pipeline, prompts)
+        self._task: DecodeTask | None = None
+
+    def __call__(self, inputs: Any, slot: Slot) -> Decoding:
+        window, is_last, is_short = inputs
+        self._task = self._task or self._new(AudioBuffer(is_whole=is_short))
+        return self._task.continued(window, is_last, slot)
+
+
 class _WhisperStream(ClipStream):
     """With voice detection each chunk is a task of its own. Without, each window starts where the last one ended."""
 
     def __init__(self, clip: Clip, is_short: bool, pipeline: WhisperPipeline) -> None:
         super().__init__(clip, pipeline)
         self._pipeline, self._prompts, window = pipeline, pipeline.prompts_for(clip), pipeline.longest_chunk
-        self._decoded, self._told, self.is_sequential = Decoded(), 0, not pipeline.options.vad
+        self._decoded, self._told, self._is_short = Decoded(), 0, is_short
         # Only word times can divide a segment at a pause again.
         joins = pipeline.can_align or (is_short and not pipeline.options.timestamps)
         self._speech, self._windows = SpeechSegmenter(window, is_short, joins), Windows(window, window)
-        self._only_task = DecodeTask(pipeline, self._prompts, AudioBuffer(is_whole=is_short))
 
     def feed(self, samples: Waveform | None) -> Iterator[Chunk]:
-        for start, window, is_last in self._windows.feed(samples) if self.is_sequential else ():
-            yield Chunk(start, len(window), partial(self._only_task.continued, window, is_last))
-        for speech in () if self.is_sequential else self._speech.feed(samples):
-            task = partial(DecodeTask(self._pipeline, self._prompts, speech), self._pipeline.features(speech.samples))
-            yield Chunk(speech.in_clip(0), len(speech.samples), task)
+        for start, window, is_last in self._windows.feed(samples) if self._pipeline.is_sequential else ():
+            yield Chunk(start, len(window), (window, is_last, self._is_short))
+        for speech in () if self._pipeline.is_sequential else self._speech.feed(samples):
+            features = self._pipeline.features(speech.samples).numpy()
+            yield Chunk(speech.in_clip(0), len(speech.samples), (speech, features))
 
     def add(self, chunk: Chunk) -> None:
         self._decoded.add(chunk.output)

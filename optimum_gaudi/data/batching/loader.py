@@ -1,0 +1,105 @@
+"""The loader of planned batches, which host workers make ahead of the steps."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ...workers.pool import Pool, WorkerError
+from ..audio.waveforms import name_of
+from ..hosts import host_pool, killed_its_worker
+from .loading import BucketSampler, Row, Slot, SpeechDataset
+
+Batch = dict[str, Any]
+
+
+class BucketLoader(DataLoader[Any]):
+    """Its sampler gives each step's batch as a promise, and its dataset redeems that.
+
+    To resume in mid-epoch, accelerate builds a plain loader of those two, and drops the first promises. So that
+    loader has the workers too, and reads nothing that it skips.
+    """
+
+    def __init__(self, dataset: SpeechDataset, sampler: BucketSampler, workers: int = 0, **options: Any) -> None:
+        self.speech, self.plan, self.set_epoch = dataset, sampler.plan, sampler.set_epoch
+        self.feed = Feed(dataset, sampler, workers)
+        # A generator of its own, or starting an epoch would advance the one that drives dropout.
+        super().__init__(
+            _Redeemer(len(dataset)), batch_sampler=self.feed, collate_fn=dict, generator=torch.Generator(), **options
+        )
+
+
+class _Redeemer(Dataset[Any]):
+    def __init__(self, clips: int) -> None:
+        self._clips = clips
+
+    def __len__(self) -> int:
+        return self._clips
+
+    def __getitems__(self, promise: Callable[[], Batch]) -> Batch:
+        return promise()
+
+
+class Feed(Sampler[Any]):
+    """Its workers last from an epoch's first batch to its last, or until `close`."""
+
+    def __init__(self, dataset: SpeechDataset, sampler: BucketSampler, workers: int) -> None:
+        self._dataset, self._sampler, self._workers, self.set_epoch = dataset, sampler, workers, sampler.set_epoch
+        self._stack, self.waited = ExitStack(), 0.0
+        """The seconds for which the steps have waited for their batches."""
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Callable[[], Batch]]:
+        steps, started = list(self._sampler), list[Iterator[Batch]]()
+
+        def redeem(step: int) -> Batch:
+            asked = time.perf_counter()
+            if not started:
+                started.append(self._stack.enter_context(closing(self._batches(steps[step:]))))
+            batch = next(started[0])
+            if step == len(steps) - 1:
+                self.close()
+            self.waited += time.perf_counter() - asked
+            return batch
+
+        return (partial(redeem, step) for step in range(len(steps)))
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _batches(self, steps: Sequence[Sequence[Slot]]) -> Any:
+        dataset = self._dataset
+        with closing(host_pool(min(self._workers, len(steps)), [dataset])) as pool:
+
+            def submit(slots: Sequence[Slot]) -> Future[Any]:
+                seconds = len(slots) * slots[0].shape.samples / dataset.sampling_rate
+                return pool.submit(_arrays, dataset, slots, shares=True, audio_seconds=seconds)
+
+            for slots, future in pool.in_order(submit, steps):
+                if isinstance(future.exception(), WorkerError):
+                    yield dataset.collate([self._alone(pool, slot) for slot in slots])
+                else:
+                    tensors, notes = future.result()
+                    yield {name: torch.from_numpy(array) for name, array in tensors.items()} | notes
+
+    def _alone(self, pool: Pool, slot: Slot) -> Row:
+        dataset = self._dataset
+        future = pool.submit(dataset.__getitem__, slot, audio_seconds=slot.shape.samples / dataset.sampling_rate)
+        if isinstance(error := future.exception(), WorkerError):
+            return dataset.failed(slot, killed_its_worker(name_of(dataset.clips[slot.clip]), error))
+        return future.result()
+
+
+def _arrays(dataset: SpeechDataset, slots: Sequence[Slot]) -> tuple[Batch, Batch]:
+    """A batch's tensors as NumPy's arrays, which cross in shared memory, and the rest of it."""
+    batch = dataset.collate([dataset[slot] for slot in slots])
+    arrays = {name: batch.pop(name).numpy() for name in list(batch) if isinstance(batch[name], Tensor)}
+    return arrays, batch

@@ -1,0 +1,1 @@
+"""Processes that work beside the device. They know calls and arrays, and nothing of audio or models."""
