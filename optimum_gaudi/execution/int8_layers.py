@@ -13,7 +13,7 @@ from ..backends.cpu.frames import windows
 from .float_layers import FloatLayers, shallow_copy
 from .preparation import heavy_layers
 
-_LEAST_OF_GELU = -0.17
+_LEAST_OF_GELU, _LEAST_GAIN = -0.17, 0.01
 _WINDOWS_PER_PASS = 1024
 
 
@@ -24,7 +24,7 @@ class Int8Layers(FloatLayers):
     magnifies_rounding = True
 
     def __init__(self, model: nn.Module) -> None:
-        self._largest_code = int8.largest_weight_code() or 0
+        self._largest_pair = int8.largest_pair() or 0
         first = takewhile(lambda pair: isinstance(pair[1], nn.Conv1d), heavy_layers(model))
         self._last_convolution = next((name for name, each in reversed([*first]) if _is_matmul(each)), "")
         """Of those at the model's input."""
@@ -47,12 +47,23 @@ class Int8Layers(FloatLayers):
         return swapped
 
     def _linear(self, layer: Any, gelu: bool, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        weights = int8.Weights(layer.weight.flatten(1), layer.bias, self._largest_code)
+        if gelu:
+            return self._expanding(layer)
+        weights = int8.Weights(layer.weight.flatten(1), layer.bias, self._largest_pair)
+        return lambda hidden: weights.times(self._frames(hidden)).to(dtype)
+
+    def _expanding(self, layer: Any) -> Callable[[Tensor], Tensor]:
+        """A few channels of its input are huge, and it has learned small weights for those. Each side gives way.
+
+        Those channels then no longer set the step of all the others. Scaling takes the place of a copy, so it is free.
+        """
+        norms = torch.linalg.vector_norm(layer.weight, dim=0, dtype=torch.float32)
+        gains = (norms / norms.mean().clamp(min=1e-30)).sqrt_().clamp_(min=_LEAST_GAIN)
+        weights = int8.Weights(layer.weight / gains, layer.bias, self._largest_pair)
 
         def multiply(hidden: Tensor) -> Tensor:
-            output = weights.times(self._frames(hidden))
-            if not gelu:
-                return output.to(dtype)
+            rows = torch.mul(hidden, gains, out=hidden.new_empty(hidden.shape, dtype=torch.float32))
+            output = weights.times(int8.symmetric(rows, rows))
             self._latest = weakref.ref(output), None
             return torch.ops.aten.gelu_.default(output)
 
@@ -67,7 +78,7 @@ class Int8Layers(FloatLayers):
         return frames or int8.asymmetric(hidden, _LEAST_OF_GELU, hidden.amax(-1, True), hidden)
 
     def _convolution(self, layer: Any, gelu: bool, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        weights = int8.Weights(layer.weight.mT.flatten(1), layer.bias, self._largest_code)
+        weights = int8.Weights(layer.weight.mT.flatten(1), layer.bias, self._largest_pair)
         taps, stride = layer.kernel_size[0], layer.stride[0]
 
         def product(hidden: Tensor) -> Tensor:

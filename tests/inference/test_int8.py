@@ -40,8 +40,10 @@ def rounded(rows, step):
 
 
 def rounded_weight(layer):
-    weight = layer.weight.detach().double().flatten(1)
-    return rounded(weight, weight.abs().amax(1, True) / int8.largest_weight_code()).view(layer.weight.shape)
+    weight = layer.weight.detach().double()
+    row = (weight.mT if weight.ndim == 3 else weight).flatten(1)
+    pairs = row.unfold(1, 2, 1).sum(2).abs().amax(1) / int8.largest_pair()
+    return rounded(weight, (row.abs().amax(1) / 127).maximum(pairs).view(-1, *[1] * (weight.ndim - 1)))
 
 
 def frames_of_all_sizes(*shape):
@@ -61,7 +63,7 @@ def test_products_equal_those_of_the_rounded_numbers(rows, inputs, outputs):
     expected = F.linear(rounded(hidden.double(), hidden.abs().amax(-1, True) / 127), rounded_weight(layer))
     assert worst_frame(swapped(layer)(hidden), expected) < 1e-3 and hidden.equal(given)
     least, most = hidden.amin(-1, True).clamp(max=0), hidden.amax(-1, True)
-    weights = int8.Weights(layer.weight, None, int8.largest_weight_code())
+    weights = int8.Weights(layer.weight, None, int8.largest_pair())
     expected = F.linear(rounded(hidden.double(), (most.clamp(min=0) - least) / 254), rounded_weight(layer))
     assert worst_frame(weights.times(int8.asymmetric(hidden, least, most, hidden)), expected) < 1e-3
 

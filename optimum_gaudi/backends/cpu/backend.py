@@ -104,7 +104,7 @@ class CpuBackend(Backend):
     is_synchronous = True
 
     def check_int8(self) -> None:
-        if int8.largest_weight_code() is None:
+        if int8.largest_pair() is None:
             raise UsageError(
                 "This build of torch has no exact int8 product for this processor. Choose another --dtype."
             )

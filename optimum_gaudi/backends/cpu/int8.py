@@ -42,12 +42,15 @@ def _codes(rows: Tensor, step: Tensor, scratch: Tensor) -> Tensor:
 
 
 class Weights:
-    def __init__(self, weight: Tensor, bias: Tensor | None, largest_code: int) -> None:
-        """`weight` is `[N, K]`."""
+    def __init__(self, weight: Tensor, bias: Tensor | None, largest_pair: int) -> None:
+        """`weight` is `[N, K]`. Before rounding, no two neighbours in a row add up to more than `largest_pair`."""
         weight, steps, sums = weight.detach(), [], []
         codes = torch.empty(weight.shape, dtype=torch.int8)
         for part, coded in zip(weight.split(_TYPICAL_ROWS), codes.split(_TYPICAL_ROWS), strict=True):
-            steps.append(part.abs().amax(1).float().clamp_(min=_TINY) / largest_code)
+            step = (part := part.float()).abs().amax(1).clamp_(min=_TINY) / 127
+            if largest_pair < 2 * 127 and part.shape[1] > 1:
+                step = step.maximum((part[:, 1:] + part[:, :-1]).abs_().amax(1) / largest_pair)
+            steps.append(step)
             coded.copy_(rounded := (part / steps[-1][:, None]).round_())
             sums.append(rounded.sum(1) * -steps[-1])
         packed = torch.ops.onednn.qlinear_prepack(codes, [_TYPICAL_ROWS, weight.shape[1]])
@@ -74,14 +77,18 @@ def _rounders(width: int) -> Tensor:
 
 
 @cache
-def largest_weight_code() -> int | None:
-    """127, or 63 without VNNI, where pairs of products are added in 16 bits and would saturate. None without int8."""
+def largest_pair() -> int | None:
+    """What two neighbouring weights may add up to. None where there is no exact int8 product.
+
+    Without VNNI their products are added in 16 bits. Large weights are seldom neighbours, so keeping each pair from
+    saturating costs a third of a bit, where halving them all would cost one.
+    """
     full = Frames(torch.full((64, 256), 255, dtype=torch.uint8), torch.ones(64, 1), torch.zeros(64, 1))
-    for code in (127, 63):
+    for pair, pattern in ((254, [127.0, 127.0]), (127, [127.0, 0.0])):
         try:
-            product = Weights(torch.full((64, 256), float(code)), None, code).times(full)
+            product = Weights(torch.tensor(pattern).repeat(64, 128), None, pair).times(full)
         except (AttributeError, RuntimeError):
             return None
-        if product.eq(256 * 255 * code).all():
-            return code
+        if product.eq(128 * 255 * pair).all():
+            return pair
     return None

@@ -47,7 +47,7 @@ class Sound:
         self.seconds, sizes = self.frames / self.rate, [int(size) for size in _SIZE.findall(log)]
         self.stated_bytes = sizes[0] + 8 if sizes and sizes[0] not in _NO_SIZE else 0
         """Of the whole file, where its header says."""
-        self._tag_bytes = sum(int(size) + 10 for size in _ID3_SIZE.findall(log))
+        self._tag_bytes = sum(map(int, _ID3_SIZE.findall(log)))
         self.has_junk = "Junk after the last page" in log
         self.is_cut = (self.has_junk and "lacks an end-of-stream bit" in log) or any(
             int(stated) > int(found) + 8 and int(stated) not in _NO_SIZE

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCTC
 
 from ...backends import select_backend
-from ...backends.cpu.int8 import largest_weight_code
+from ...backends.cpu.int8 import largest_pair
 from ...inference.transcriber import Transcriber
 from .peer import Peer
 from .runtimes import OnnxRuntime, OpenVino
@@ -95,6 +95,6 @@ def why_absent(name: str, device: str) -> str | None:
         return "it is measured on a CPU only"
     if name in RUNTIMES and not all(map(find_spec, RUNTIMES[name])):
         return "it is not installed; the extra [benchmark] has it"
-    if name == "optimum_gaudi int8" and largest_weight_code() is None:
+    if name == "optimum_gaudi int8" and largest_pair() is None:
         return "this build of torch has no exact int8 product for this processor"
     return None

@@ -30,7 +30,7 @@ def matmul_peak(backend: Backend, dtype: torch.dtype) -> float:
     rows: Any = torch.randn(size, size, device=backend.device, dtype=floats)
     with torch.no_grad():
         if dtype == torch.int8:
-            kernel: Any = int8.Weights(layer.weight, None, int8.largest_weight_code() or 0).times
+            kernel: Any = int8.Weights(layer.weight, None, int8.largest_pair() or 0).times
             rows = int8.symmetric(rows, rows)
         else:
             kernel = backend.kernels.for_inference(layer, False, dtype) or layer
