@@ -15,11 +15,12 @@ _SETTINGS = ("config", "generation_config", "preprocessor_config", "processor_co
 
 
 def file_digest(path: str) -> str:
-    if re.fullmatch(r".*/blobs/[0-9a-f]{64}", real := Path(os.path.realpath(path)).as_posix()):
+    real = Path(os.path.realpath(path)).as_posix() if os.path.islink(path) else ""
+    if re.fullmatch(r".*/blobs/[0-9a-f]{64}", real):
         return real[-64:-32]  # The Hub's cache names large files by this very digest.
     digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(1 << 20):
+    with open(path, "rb", buffering=0) as file:
+        while chunk := file.read(1 << 16):
             digest.update(chunk)
     return digest.hexdigest()[:32]
 

@@ -227,7 +227,10 @@ class RunOptions(Options):
     fp8_target: str | None = option(None, "whose FP8 to emulate; default: gaudi2", (*TEXT, ALIGN), choices=FP8_TARGETS)
     batch_size: int | None = option(None, "clips per batch; default: the device's best", EVERY_KIND, limits=(1, 65_536))
     workers: int | None = option(
-        None, "processes that prepare audio, and on a CPU run the model; default: one per core", EVERY_KIND, limits=(0, 512)
+        None,
+        "processes that prepare audio, and on a CPU run the model; default: one per core",
+        EVERY_KIND,
+        limits=(0, 512),
     )
     graphs: bool = option(True, "on a card, use neither HPU graphs nor torch.compile", EVERY_KIND)
     cuda_graphs: bool = option(False, "on a GPU, pad to a few shapes and replay CUDA graphs", EVERY_KIND)

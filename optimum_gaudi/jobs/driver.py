@@ -153,7 +153,10 @@ def _write_all(clips: Sequence[Utterance], run: SharedRun, output: Output, outco
             skipped += result.skipped
             silent += [clip.id] if result.skipped and not result.has_text else []
     logger.info(
-        "The device waited %.1f s of %.1f s for audio, and %.1f s for writing.", run.usage.waited, run.seconds, writer.waited
+        "The device waited %.1f s of %.1f s for audio, and %.1f s for writing.",
+        run.usage.waited,
+        run.seconds,
+        writer.waited,
     )
     if skipped:
         logger.info("%.1f s of %.1f s held no speech, and were skipped.", skipped, outcome.audio_seconds)

@@ -53,6 +53,8 @@ class Journal:
 
     def __init__(self, path: Path, settings: Settings, clips: Sequence[Utterance], overwrite: bool) -> None:
         self.path, self.overwrites, self._settings, self._digests = path, overwrite, settings, Digests()
+        self._folders = dict[str, str | None]()
+        """Those of the audio, as seen from here."""
         header, *rows = _read(path) or [{}]
         self.ending: str | None = "stopped" if header.get("format") == 1 else rows[-1].get("ending") if rows else None
         """How the last run ended: "finished", "stopped", or None for a crash."""
@@ -144,11 +146,14 @@ class Journal:
         return clip.language if self._settings.values.get("row_languages") else None
 
     def _relative(self, clip: Utterance) -> str | None:
-        with suppress(ValueError):  # On another drive.
-            return (
-                Path(os.path.relpath(clip.audio, self.path.parent)).as_posix() if isinstance(clip.audio, str) else None
-            )
-        return None
+        if not isinstance(clip.audio, str):
+            return None
+        folder, name = os.path.split(clip.audio)
+        if folder not in self._folders:
+            self._folders[folder] = None
+            with suppress(ValueError):  # On another drive.
+                self._folders[folder] = Path(os.path.relpath(folder or ".", self.path.parent)).as_posix()
+        return (seen := self._folders[folder]) and f"{seen}/{name}".removeprefix("./")
 
     def _model_now(self, before: Mapping[str, Any]) -> dict[str, Any]:
         for path, (*version, digest) in before.get("files", {}).items():

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..errors import UsageError
+from ..ops.banded import Banded
 
 RATE, STEP, CONTEXT = 16_000, 512, 64
 _STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
@@ -27,14 +28,14 @@ class Silero:
 
     @torch.autocast("cpu", enabled=False)
     def __init__(self, weights: dict[str, Tensor]) -> None:
-        self._taper, self._layers = weights["stft_conv.weight"][0, 0], list[tuple[Tensor, Tensor]]()
+        self._taper, self._layers = weights["stft_conv.weight"][0, 0], list[tuple[Tensor, Banded]]()
         frames = _FRAMES
         for name, stride in _STRIDES.items():
             weight, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
             units = torch.eye(frames * weight.shape[1], dtype=weight.dtype, device="cpu").unflatten(1, (frames, -1)).mT
             responses = F.conv1d(units, weight, None, stride, 1).mT
             frames = responses.shape[1]
-            self._layers.append((bias.repeat(frames), responses.flatten(1).contiguous()))
+            self._layers.append((bias.repeat(frames), Banded(responses.flatten(1), frames)))
         self._recurrent = [weights[f"lstm_cell.{kind}_{of}"] for kind in ("weight", "bias") for of in ("ih", "hh")]
         self._final = weights["final_conv.weight"][..., 0], weights["final_conv.bias"]
 
@@ -51,7 +52,7 @@ class Silero:
         frames = torch.cat([steps, steps[:, -CONTEXT - 1 : -1].flip(1)], 1).unfold(1, 256, 128)
         hidden = torch.from_numpy(np.abs(torch.fft.rfft(frames * self._taper).numpy())).flatten(1)
         for bias, matrix in self._layers:
-            hidden = torch.addmm(bias, hidden, matrix).relu_()
+            hidden = matrix.times(hidden).add_(bias).relu_()
         return hidden
 
 

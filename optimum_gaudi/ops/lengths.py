@@ -1,5 +1,6 @@
 """Lengths are the source of truth, always int32; masks derive from them."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -32,9 +33,8 @@ def padded_conv_lengths(lengths: Tensor, kernel: int, stride: int, padding: int)
 
 def conv_output_lengths(lengths: Tensor, kernels: Sequence[int], strides: Sequence[int]) -> Tensor:
     """Lengths after a stack of unpadded convolutions; 0, never negative, for a row that is too short."""
-    for kernel, stride in zip(kernels, strides, strict=True):
-        lengths = (lengths + (stride - kernel)).clamp(min=0) // stride
-    return lengths
+    stride = math.prod(strides)
+    return (lengths + (stride - receptive_field(kernels, strides))).clamp(min=0) // stride
 
 
 def receptive_field(kernels: Sequence[int], strides: Sequence[int]) -> int:

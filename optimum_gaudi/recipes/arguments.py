@@ -29,7 +29,9 @@ class CorpusArguments:
     max_eval_samples: int | None = option(None, "Evaluate on the first so many clips only.")
     trust_manifest_durations: bool = option(False, "Plan from the manifest's durations, and open no file in advance.")
     preprocessing_only: bool = option(False, "Check the corpus, report its buckets, and stop.")
-    preprocessing_num_workers: int | None = option(None, "Processes that read the audio files' headers. Default: one per core.")
+    preprocessing_num_workers: int | None = option(
+        None, "Processes that read the audio files' headers. Default: one per core."
+    )
     overwrite_cache: bool = option(False, "No effect: no decoded audio is cached.")
     token: str | None = option(None, "A Hugging Face access token, for private models and datasets.")
     trust_remote_code: bool = option(False, "No effect: no code from the Hub is run.")

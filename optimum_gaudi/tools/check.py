@@ -11,7 +11,6 @@ import numpy as np
 
 from ..checkpoints import Checkpoint
 from ..data.batching.buckets import BucketPlan
-from ..workers.cores import default_workers
 from ..data.corpora import screening
 from ..data.corpora.corpus import NoCorpusError
 from ..data.corpora.screening import Finding, without
@@ -24,6 +23,7 @@ from ..recipes import recipe_for
 from ..recipes.clips import TooFewClipsError
 from ..recipes.ctc.model import outside_the_vocabulary
 from ..recipes.limits import beyond_the_window
+from ..workers.cores import default_workers
 
 _HISTOGRAM_EDGES = (0, 1, 2, 4, 6, 8, 10, 12, 15, 20, 30, 60, 600, float("inf"))
 _TASKS = {"train-classifier": "classification", "pretrain": "pretraining"}

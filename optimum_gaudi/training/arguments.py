@@ -49,7 +49,9 @@ class GaudiTrainingArguments(LegacyArguments):
     batch_seconds: float | None = option(
         None, "The recipes: padded audio per device and batch, in place of batch sizes."
     )
-    workers: int | None = option(None, "The recipes: processes that make batches. Default: one per core, none on a CPU.")
+    workers: int | None = option(
+        None, "The recipes: processes that make batches. Default: one per core, none on a CPU."
+    )
     head_only_steps: int = option(0, "First steps in which only the head is updated.")
     early_stopping_patience: int | None = option(
         None, "Stop after so many evaluations without a new best, and keep it."

@@ -24,8 +24,10 @@ from .parcels import Arena, Inherited, Parcel
 
 BYTES_IN, BYTES_OUT = 64 << 20, 256 << 20
 """The most shared memory for a worker's arguments, and for its results."""
-_REPLY_SECONDS = 0.01  # While it has work, replies gather for so long.
+_REPLY_SECONDS = 0.02  # While it has work, replies gather for so long.
 _PR_SET_PDEATHSIG = 1
+# M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. Or glibc hands each clip's arrays back, and pages them in again for the next.
+_ALLOCATOR = {-1: 64 << 20, -3: 32 << 20}
 
 
 class Process:
@@ -58,7 +60,9 @@ class Process:
     def _live(self, connection: Connection, initializer: Callable[[], object]) -> NoReturn:
         try:
             gc.freeze()  # The collector would copy every page that it visits, and finalise the parent's objects.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            (libc := ctypes.CDLL(None)).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            for setting in _ALLOCATOR.items() if hasattr(libc, "mallopt") else ():
+                libc.mallopt(*setting)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             _let_go_of_connections(but=connection.fileno())
             initializer()

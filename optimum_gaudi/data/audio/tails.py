@@ -6,7 +6,7 @@ import threading
 import weakref
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import IO, Any
 
 _SMALL = 1 << 20
@@ -55,7 +55,7 @@ class Tail:
         return self.end - self.start
 
     def after(self, count: int) -> "Tail":
-        return replace(self, start=min(self.start + count, self.end))
+        return Tail(self.source, min(self.start + count, self.end), self.end)
 
     def open(self) -> Any:
         """It has no name, or the libraries would go by that."""
@@ -65,7 +65,10 @@ class Tail:
         return _Window(FileContent(file), self.start, len(self), file) if self.start else file
 
     def head(self, count: int) -> bytes:
-        with self.open() as file:
+        if not isinstance(self.source, str):
+            return self.source[self.start : self.start + min(count, len(self))]
+        with io.FileIO(self.source) as file:
+            file.seek(self.start)
             return file.read(min(count, len(self)))
 
     def is_tag(self) -> bool:

@@ -99,7 +99,10 @@ def _mixed(frames: Frames, repairs: Repairs) -> Waveform:
     mean, problem = reduce(np.add, frames.T) / np.float32(frames.shape[1]), "with channels that cancel"
     if len(frames) < _FEWEST_SAMPLES and problem not in repairs:
         return mean
-    powers, together = np.array([np.einsum("i,i", each, each) for each in frames.T]), np.einsum("i,i", mean, mean) * frames.shape[1] ** 2
+    powers, together = (
+        np.array([np.einsum("i,i", each, each) for each in frames.T]),
+        np.einsum("i,i", mean, mean) * frames.shape[1] ** 2,
+    )
     if powers.sum() <= _AUDIBLE_POWER * len(frames) or together >= _CANCELLED_SHARE * powers.sum():
         return mean
     loud = int(np.argmax(powers >= powers.max() / 2))

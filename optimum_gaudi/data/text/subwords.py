@@ -1,6 +1,7 @@
 """CTC vocabularies of subwords, which are those of the tokenizers library. Most have no CTC decoding of their own."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -28,3 +29,20 @@ def text_of(tokenizer: Any, ids: Iterable[int], are_frames: bool = True) -> str:
         return tokenizer.decode(ids, group_tokens=are_frames)
     blank, ids = tokenizer.pad_token_id, (id for id, _ in groupby(ids)) if are_frames else ids
     return tokenizer.backend_tokenizer.decode([id for id in ids if id != blank], skip_special_tokens=False).strip()
+
+
+def writer_of(tokenizer: Any) -> Callable[[Sequence[int]], str]:
+    """`text_of`, for ids in which no two neighbours are alike. wav2vec2's tokenizer is slow, so it gets one token."""
+    if type(tokenizer).__name__ != "Wav2Vec2CTCTokenizer":
+        return partial(text_of, tokenizer)
+    special = {tokenizer.word_delimiter_token: tokenizer.replace_word_delimiter_char, tokenizer.pad_token: ""}
+    tokens = {id: tokenizer.convert_ids_to_tokens(id) for id in tokenizer.get_vocab().values()}
+    return partial(_joined, tokenizer, {id: special.get(token, token) for id, token in tokens.items()})
+
+
+def _joined(tokenizer: Any, pieces: Mapping[int, str], ids: Sequence[int]) -> str:
+    try:
+        text = tokenizer.convert_tokens_to_string(["".join(map(pieces.__getitem__, ids)) + " "])["text"]
+    except KeyError:  # The head has more outputs than the vocabulary has tokens.
+        return text_of(tokenizer, ids)
+    return tokenizer.clean_up_tokenization(text) if tokenizer.clean_up_tokenization_spaces else text

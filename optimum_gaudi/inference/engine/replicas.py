@@ -31,7 +31,9 @@ class Divisible(Batcher, Protocol):
 
 
 @contextmanager
-def with_replicas(batcher: Divisible, runner: Runner, workers: int | None, inherited: Sequence[object]) -> Iterator[Any]:
+def with_replicas(
+    batcher: Divisible, runner: Runner, workers: int | None, inherited: Sequence[object]
+) -> Iterator[Any]:
     """For one run. By default there are no more than torch has threads. A hook would be called in the wrong process."""
     count = min(default_workers(), torch.get_num_threads()) if workers is None else workers
     is_plain_cpu = runner.backend.is_synchronous and not runner.plan.is_static and not torch.is_autocast_enabled("cpu")

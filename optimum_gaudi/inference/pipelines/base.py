@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from copy import copy
 from functools import lru_cache, partial
@@ -36,7 +36,6 @@ _Self = TypeVar("_Self", bound="Pipeline[Any]")
 _CLIPS_WORTH_PROCESSES = 32
 _CPU_CORES_PER_HOST_WORKER = 16
 _UNREAD_BATCHES = 0.5  # What a clip counts as until its header is read.
-
 
 
 class Pipeline(ABC, Generic[Result]):

@@ -68,7 +68,9 @@ class AudioBuffer:
 
 
 class SpeechChunk(AudioBuffer):
-    def __init__(self, samples: Waveform, starts: NDArray[Any], is_speech: NDArray[Any], is_whole: bool = False) -> None:
+    def __init__(
+        self, samples: Waveform, starts: NDArray[Any], is_speech: NDArray[Any], is_whole: bool = False
+    ) -> None:
         """Each step has its start in the clip, and whether it is speech."""
         super().__init__(is_whole)
         self.samples, self._all, self._starts, self._is_speech = samples, samples, starts, is_speech
@@ -82,7 +84,7 @@ class SpeechChunk(AudioBuffer):
         return cls(np.concatenate(samples), np.array(starts), np.array(is_speech), is_whole)
 
     def speech_after(self, position: int) -> int:
-        return int((self._speech * STEP >= position).sum()) * STEP
+        return (len(self._speech) - int(self._speech.searchsorted(-(-position // STEP)))) * STEP
 
     def speech_in(self, start: int, end: int) -> int:
         return self.speech_after(start) - self.speech_after(end)
@@ -153,7 +155,7 @@ class SpeechSegmenter:
                 yield SpeechChunk.of(self._all, is_whole=True)
                 return
         for step in steps:
-            self._keep(step)
+            self._kept.append(step) if step.is_speech and not self._since_speech else self._keep(step)
             while len(self._kept) > self._most:
                 yield from self._cut()
         while samples is None and self._kept:
@@ -184,7 +186,7 @@ class SpeechSegmenter:
 
 
 def _speech_in(steps: Sequence[Step]) -> NDArray[np.intp]:
-    return np.flatnonzero([step.is_speech for step in steps])
+    return np.frombuffer(bytes([step.is_speech for step in steps]), bool).nonzero()[0]
 
 
 def _best_cut(steps: Sequence[Step]) -> int:

@@ -1,6 +1,7 @@
 """Voice activity detection: which 32 ms steps of a recording are speech."""
 
 from collections.abc import Iterator
+from itertools import count, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -32,25 +33,36 @@ class VoiceDetector:
         self._blocks = Windows(_STEPS_AT_A_TIME * STEP, _STEPS_AT_A_TIME * STEP)
         self._before, self._levels = np.zeros(CONTEXT, np.float32), np.zeros(_LEVEL_STEPS, np.float32)
         self._state: State | None = None
-        self._unsure, self._is_speech = list[Step](), False
+        self._unsure, self._is_speech = list[Waveform](), False
+        self._next = 0
 
     def feed(self, samples: Waveform | None) -> Iterator[Step]:
         """The steps that are settled. None ends the audio."""
-        unsure = self._unsure
-        for start, block, _ in self._blocks.feed(samples):
-            for index, probability in enumerate(self.probabilities(block) if len(block) else ()):
-                # A copy, or a few steps of speech would keep all the silence around them in memory.
-                at, own = start + index * STEP, block[index * STEP : (index + 1) * STEP].copy()
-                begins = probability >= _LIKELY and len(unsure) + 1 >= _LIKELY_STEPS
-                self._is_speech = is_speech = probability >= _UNLIKELY if self._is_speech else begins
-                if not is_speech and probability >= _LIKELY:
-                    unsure.append(Step(at, own, False))
-                    continue
-                while unsure:
-                    yield unsure.pop(0)._replace(is_speech=is_speech)
-                yield Step(at, own, is_speech)
+        for _, block, _ in self._blocks.feed(samples):
+            flags, unsure = self._decide(self.probabilities(block) if len(block) else [])
+            whole = len(block) // STEP * STEP
+            rows = [*block[:whole].reshape(-1, STEP), *[block[whole:]] * (whole < len(block))]
+            if 2 * sum(flags) < len(flags):  # Or a few steps of speech would keep all the silence in memory.
+                rows = [row.copy() for row in rows]
+            rows = self._unsure + rows
+            self._unsure = rows[len(rows) - unsure :]
+            first, self._next = self._next, self._next + (len(rows) - unsure) * STEP
+            yield from map(Step._make, zip(range(first, self._next, STEP), rows, flags, strict=False))
         if samples is None:
-            yield from unsure
+            yield from map(Step, count(self._next, STEP), self._unsure, repeat(False))
+
+    def _decide(self, probabilities: list[float]) -> tuple[list[bool], int]:
+        """For the steps that were unsure and the new ones. So many at the end may yet turn out to begin speech."""
+        unsure, is_speech = len(self._unsure), self._is_speech
+        flags = [False] * unsure
+        for probability in probabilities:
+            if is_speech:
+                is_speech = probability >= _UNLIKELY
+            elif (unsure := (unsure + 1) * (probability >= _LIKELY)) == _LIKELY_STEPS:
+                flags[len(flags) + 1 - unsure :], is_speech, unsure = [True] * (unsure - 1), True, 0
+            flags.append(is_speech)
+        self._is_speech = is_speech
+        return flags, unsure
 
     def probabilities(self, block: Waveform) -> list[float]:
         """That of speech, for each step of the next `block`."""

@@ -98,7 +98,9 @@ def _measure(
     files, started = sorted(folder.iterdir()), time.perf_counter()
     with closing(host_pool(workers, ())) as pool:
         portions = (files[first :: 8 * workers or 1] for first in range(8 * workers or 1))
-        audio = sum(future.result() for _, future in pool.in_order(partial(pool.submit, _decode, audio_seconds=None), portions))
+        audio = sum(
+            future.result() for _, future in pool.in_order(partial(pool.submit, _decode, audio_seconds=None), portions)
+        )
     decoding = audio / (time.perf_counter() - started)
     with _quietly():
         run = prepare()

@@ -21,11 +21,11 @@ from ...execution.runner import Runner
 from ...inference.engine.slots import SlotBatcher
 from ...inference.pipelines.base import Recognizer
 from ...inference.pipelines.ctc.reading import FrameReader
-from ...models.whisper.decoding.rules import timestamp_tokens
+from ...models.whisper.decoding.rules import end_token, timestamp_tokens
 from ...models.whisper.decoding.search import Written
 
 _TEXT = " the quick brown fox jumps over a lazy dog and then it runs home again"
-_CHARACTERS_PER_SECOND = 15
+_CHARACTERS_PER_SECOND, _TOKENS_PER_SECOND, _COMMON_TOKENS = 15, 3.5, 10_000
 
 
 class StandIn(Backend):
@@ -80,7 +80,9 @@ class _Encoder(Runner):
         frontend, spelling = pipeline.frontend, pipeline.decode.spelling
         tokens, _ = spelling.tokens(_TEXT)
         frames = len(_TEXT) / _CHARACTERS_PER_SECOND / pipeline.decode.frame_seconds
-        pattern = [id for token in tokens for id in [token, *[spelling.blank] * max(round(frames / len(tokens)) - 1, 1)]]
+        pattern = [
+            id for token in tokens for id in [token, *[spelling.blank] * max(round(frames / len(tokens)) - 1, 1)]
+        ]
 
         @cache
         def outputs(rows: int, positions: int) -> list[Tensor]:
@@ -117,7 +119,7 @@ class _Decoder:
 
     def __init__(self, pipeline: Any, device: StandIn) -> None:
         self._pipeline, self._device, self.counts = pipeline, device, Counts()
-        self._tokens, self._timestamps = pipeline.tokens_of(_TEXT), timestamp_tokens(pipeline.runner.model)
+        self._end, self._timestamps = end_token(pipeline.config), timestamp_tokens(pipeline.runner.model)
         self._busy = list[tuple[Any, Any, Callable[[], object], float]]()
         self._before = 0
         """The real samples that had been counted when the latest window was encoded."""
@@ -142,9 +144,8 @@ class _Decoder:
     def advance(self) -> None:
         writing, request, wait, seconds = self._busy.pop(0)
         wait()
-        count = max(round(seconds * _CHARACTERS_PER_SECOND * len(self._tokens) / len(_TEXT)), 1)
-        tokens = [*islice(cycle(self._tokens), count)]
-        tokens[1:] = np.random.default_rng(count).permutation(tokens[1:]).tolist()  # Or it would count as a loop.
+        count = max(round(seconds * _TOKENS_PER_SECOND), 1)
+        tokens = np.random.default_rng(count).integers(min(self._end, _COMMON_TOKENS), size=count).tolist()
         if request.timestamps:
             tokens = [self._timestamps[0], *tokens, self._timestamps[min(int(seconds * 50), len(self._timestamps) - 1)]]
         self._resume(writing, Written(tokens, -0.2, 0.0, False, len(tokens)))
@@ -157,8 +158,9 @@ class _Decoder:
         return torch.zeros(1 + len(spans), self._timestamps.start)
 
     def align(self, prompt: Any, text: Sequence[int], frames: int, confidences: bool) -> tuple[Tensor, Tensor]:
-        rows = torch.arange(frames) * len(text) // frames
-        return torch.ones(len(text)), (rows == torch.arange(len(text) + 1)[:, None]).float()
+        affinity = np.zeros((len(text) + 1, frames), np.float32)
+        affinity[np.arange(frames) * len(text) // frames, np.arange(frames)] = 1
+        return torch.ones(len(text)), torch.from_numpy(affinity)
 
     def _resume(self, writing: Any, written: Written | None) -> None:
         request = next(writing, None) if written is None else _sent(writing, written)

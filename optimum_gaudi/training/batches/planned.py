@@ -175,7 +175,10 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         args = self.args
         # Beside a model on a CPU they would have little to do, and keep a copy of each weight that is updated.
         usual = args.dataloader_num_workers or (0 if args.use_cpu else default_workers())
-        sampler, workers = BucketSampler(plan, seed, args.process_index), usual if args.workers is None else args.workers
+        sampler, workers = (
+            BucketSampler(plan, seed, args.process_index),
+            usual if args.workers is None else args.workers,
+        )
         return BucketLoader(dataset, sampler, workers, pin_memory=args.dataloader_pin_memory)
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ....data.text.spelling import Spelling
-from ....data.text.subwords import text_of
+from ....data.text.subwords import text_of, writer_of
 from ...transcript import Transcript, Word
 from .search.beam import Beam
 from .stitching import Frames, Stitcher
@@ -16,7 +16,7 @@ from .stitching import Frames, Stitcher
 class GreedyDecoder:
     def __init__(self, tokenizer: Any, frame_seconds: float) -> None:
         self.tokenizer, self.frame_seconds, self.spelling = tokenizer, frame_seconds, Spelling(tokenizer)
-        self._silent = {tokenizer.pad_token_id, *self.spelling.spaces}
+        self._silent, self._text = {tokenizer.pad_token_id, *self.spelling.spaces}, writer_of(tokenizer)
 
     def __call__(self, frames: Frames, duration: float) -> Transcript:
         if len(frames.ids) == 0:
@@ -24,8 +24,8 @@ class GreedyDecoder:
         starts = np.flatnonzero(np.diff(frames.ids, prepend=-1))
         ends, peaks = np.append(starts[1:], len(frames.ids)), np.maximum.reduceat(frames.probabilities, starts)
         ids, spelling = frames.ids[starts].tolist(), self.spelling
-        text, numbers = text_of(self.tokenizer, ids), np.cumsum([id in spelling.starts for id in ids])
-        if not len(runs := np.flatnonzero([id not in self._silent for id in ids])):
+        text, numbers = self._text(ids), np.cumsum([*map(spelling.starts.__contains__, ids)])
+        if not len(runs := np.flatnonzero(np.logical_not([*map(self._silent.__contains__, ids)]))):
             return Transcript(text, duration)
         # Among the `runs` that write something, the first of each word and the one after its last.
         firsts = np.flatnonzero(np.diff(numbers[runs], prepend=-1))
@@ -38,8 +38,10 @@ class GreedyDecoder:
             np.minimum(ends[runs[lasts - 1]] * self.frame_seconds, duration),
             np.add.reduceat(peaks[runs], firsts, dtype=np.float64) / (lasts - firsts),
         )
-        rounded = ([round(value, 3) for value in column.tolist()] for column in columns)
-        return Transcript(text, duration, tuple(Word._make(row) for row in zip(spellings, *rounded, strict=True) if row[0]))
+        rounded = np.round(columns, 3).tolist()
+        return Transcript(
+            text, duration, tuple(Word._make(row) for row in zip(spellings, *rounded, strict=True) if row[0])
+        )
 
 
 class Transcription:

@@ -21,7 +21,11 @@ class FrameReader:
 
     def row(self, columns: Sequence[NDArray[Any]], frames: int, task: bool) -> tuple[NDArray[Any], ...]:
         # Copies: a small tensor that is kept would pin the allocator's large blocks around it.
-        return columns[0][:frames].astype(np.int32), columns[1][:frames].copy(), *(x[:frames] for x in columns[2:] if task)
+        return (
+            columns[0][:frames].astype(np.int32),
+            columns[1][:frames].copy(),
+            *(x[:frames] for x in columns[2:] if task),
+        )
 
 
 def frames_of(output: tuple[NDArray[Any], ...]) -> Frames:
