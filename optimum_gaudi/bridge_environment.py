@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .errors import UsageError
+from .files import cache_folder
 
 
 def bridge_is_loaded() -> bool:
@@ -55,7 +56,7 @@ def _ops_in(path: str | None) -> set[str] | None:
 def _file_of(ops: Sequence[str]) -> str:
     """A lasting file named after its content, so that the remedy in an error still works in the next process."""
     content = "".join(f"{op}\n" for op in ops)
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "optimum_gaudi")
+    folder = cache_folder()
     path = folder / f"autocast-{hashlib.sha256(content.encode()).hexdigest()[:12]}.txt"
     folder.mkdir(parents=True, exist_ok=True)
     # Another rank may be reading it.

@@ -12,6 +12,11 @@ from filelock import FileLock, Timeout
 from .errors import UsageError, first_line
 
 
+def cache_folder() -> Path:
+    """For what can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "optimum_gaudi")
+
+
 def check_writable_folder(folder: Path, flag: str) -> None:
     """Raise unless `folder` is, or can be made, a folder to write in. Creates nothing."""
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())

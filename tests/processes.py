@@ -1,8 +1,10 @@
 """Real processes, forked from one server that has already imported the libraries."""
 
+import fcntl
 import multiprocessing
 import os
 import socket
+import tempfile
 import time
 
 import torch
@@ -51,3 +53,32 @@ def _enter(environment, function, args, kwargs):
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
+
+
+class Noted:
+    """A list of strings to which forks can append."""
+
+    def __init__(self):
+        self._file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_APPEND)
+
+    def append(self, text):
+        self._file.write(f"{text}\n".encode())
+
+    def clear(self):
+        self._file.truncate(0)
+
+    def __iter__(self):
+        return iter(os.pread(self._file.fileno(), 1 << 24, 0).decode().splitlines())
+
+    def __getitem__(self, index):
+        return list(self)[index]
+
+    def __len__(self):
+        return sum(1 for _ in self)
+
+    def __eq__(self, other):
+        return list(self) == other
+
+    def __repr__(self):
+        return repr(list(self))

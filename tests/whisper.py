@@ -89,12 +89,6 @@ def write_whisper(folder, untimed=True, seconds=1, **overrides):
 
 def script(monkeypatch, write):
     """`write(audio, request)` stands in for the decoder. It gives tokens, times as floats, and perhaps figures."""
-    features, heard = WhisperPipeline.features, {}
-
-    def remembered(pipeline, audio):
-        made = features(pipeline, audio)
-        heard[id(made)] = made, audio
-        return made
 
     def advance(batch):
         for slot in list(batch._busy.values()):
@@ -104,8 +98,8 @@ def script(monkeypatch, write):
             room = request.limit - len(request.context) - len(request.prompt)
             batch._resume(slot, Written(tokens[:room], -0.1, 0.0, len(tokens) >= room, 1)._replace(**figures))
 
-    monkeypatch.setattr(WhisperPipeline, "features", remembered)
-    monkeypatch.setattr(Slot, "encode", lambda slot, made: setattr(slot, "audio", heard[id(made)][1]))
+    monkeypatch.setattr(WhisperPipeline, "features", lambda _, audio: torch.tensor(audio))
+    monkeypatch.setattr(Slot, "encode", lambda slot, made: setattr(slot, "audio", made.numpy()))
     monkeypatch.setattr(Batch, "advance", advance)
 
 

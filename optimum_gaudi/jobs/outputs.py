@@ -103,7 +103,7 @@ class Files(Output):
         return self._journal.entry_for(clip, self.names[id(clip)], result.warnings, digest_of(content)), content
 
     def write(self, items: Items) -> None:
-        due = [(self.file_of(clip), *prepared) for clip, prepared in items if self._may_write(clip)]
+        due = [(self.file_of(clip), entry, content) for clip, (entry, content) in items if self._may_write(clip)]
         for file, _, _ in due:
             file.unlink(missing_ok=True)  # Or a crash here would let an outdated one pass for finished.
         self._journal.note([entry for _, entry, _ in due])
@@ -215,7 +215,8 @@ class Collected(Output):
 
     def prepare(self, clip: Utterance, result: Any) -> tuple[Entry | None, Any]:
         summary, journal = self._summarize(self._pipeline, clip, result), self._journal
-        return journal and journal.entry_for(clip, self.names[id(clip)], result.warnings, None, summary), summary
+        entry = journal.entry_for(clip, self.names[id(clip)], result.warnings, None, summary) if journal else None
+        return entry, summary
 
     def write(self, items: Items) -> None:
         self.results.update((id(clip), summary) for clip, (_, summary) in items)

@@ -109,7 +109,7 @@ class Routes:
     def _prepare(self, fields: Fields, file: Any) -> tuple[Utterance, Recognizer]:
         """The clip has no path and no name of the client's, so nothing in it can lead to another file."""
         clip, options = Utterance(_NAME, InMemoryAudio(FileContent(file), _NAME)), dict(fields.options)
-        clip.learned = self._on_a_worker(_read_header, clip)
+        self._read_header(clip)
         if clip.duration > (limit := self._settings.max_audio_seconds):
             raise AudioError(
                 f"The audio is {clip.duration:.1f} s long, and the limit is {limit:g} s. "
@@ -120,12 +120,15 @@ class Routes:
         given = replace(self.pipeline.given.updated(options), subtitles=fields.format in SUBTITLES)
         return clip, self.pipeline.with_options(given, fields.warnings)
 
-    def _on_a_worker(self, work: Any, clip: Utterance) -> Any:
-        """An upload that crashes a decoder must not take the server with it."""
-        for _ in range(2):  # One death may be the system's doing.
-            if not isinstance(error := (future := self.engine.hosts.submit(work, clip)).exception(), WorkerError):
-                return future.result()
-        raise killed_its_worker(_NAME, error)
+    def _read_header(self, clip: Utterance) -> None:
+        """On a worker: an upload that crashes a decoder must not take the server with it."""
+        for is_last in (False, True):  # One death may be the system's doing.
+            try:
+                clip.learned = self.engine.hosts.submit(_header_of, clip).result()
+                return
+            except WorkerError as error:
+                if is_last:
+                    raise killed_its_worker(_NAME, error) from None
 
     async def _events(self, http: Request, clip: Utterance, pipeline: Recognizer, streams: bool) -> AsyncIterator[Any]:
         """Deltas if it `streams`, and then the transcript."""
@@ -154,7 +157,7 @@ class Routes:
         yield result
 
 
-def _read_header(clip: Utterance) -> Learned:
+def _header_of(clip: Utterance) -> Learned:
     clip.duration  # noqa: B018
     return clip.learned
 

@@ -14,6 +14,7 @@ from ..errors import UsageError, first_line
 from ..inference.engine.core import Engine
 from ..inference.pipelines.base import Recognizer
 from ..log import logger
+from ..workers.cores import default_workers
 from .routes import Routes
 from .settings import Settings
 
@@ -43,7 +44,8 @@ class Service:
                 raise UsageError("A server measures nothing for FP8. Unset QUANT_CONFIG, or give it the mode QUANTIZE.")
             stack.enter_context(lock := pipeline.runner.exclusive())
             pipeline.begin(None, is_online=True)
-            engine = Engine(pipeline.batcher, lock, partial(pipeline.hosts, True, ()), is_offline=False)
+            workers = default_workers() if pipeline.workers is None else pipeline.workers
+            engine = Engine(pipeline.batcher, lock, partial(pipeline.hosts, workers, ()), is_offline=False)
             stack.callback(engine.close)
             self.routes.metrics.watch(engine, pipeline.runner.backend.monitor)
             is_main = threading.current_thread() is threading.main_thread()

@@ -53,7 +53,7 @@ class Pool(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Calls that are not finished may never be."""
+        """Calls that are not finished get an InterruptedError."""
 
     def submit(self, *work: Any, shares: bool = False, audio_seconds: float | None = 0.0) -> Future[Any]:
         """To the worker that has the fewest of these."""
@@ -98,13 +98,19 @@ class Threads(Pool):
             return _carry_out(call)
         with self._lock:
             if not self._is_closed:
-                self._threads.submit(_carry_out, call)
+                self._threads.submit(lambda: call.done(_closed()) if self._is_closed else _carry_out(call))
+                return
+        call.done(_closed())
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
         if self._threads:
-            self._threads.shutdown(cancel_futures=True)
+            self._threads.shutdown()
+
+
+def _closed() -> Exception:
+    return InterruptedError("The workers have been stopped")
 
 
 def _carry_out(call: Call) -> None:
@@ -146,8 +152,12 @@ class Processes(Pool):
         return [process.pid for place in self._places if (process := place.process)]
 
     def send(self, worker: int, call: Call) -> None:
-        self._places[worker].unsent.append(call)
-        if not self._has_rung:
+        with self._lock:
+            if is_open := not self._is_closed:
+                self._places[worker].unsent.append(call)
+        if not is_open:
+            call.done(_closed())
+        elif not self._has_rung:
             self._ring()
 
     def close(self) -> None:
@@ -169,7 +179,7 @@ class Processes(Pool):
                 for place in self._places:
                     self._fork(place)
                 started.set_result(None)
-            except UsageError as error:
+            except Exception as error:
                 started.set_exception(error)
             while not self._is_closed:
                 self._take_replies()
@@ -177,14 +187,18 @@ class Processes(Pool):
                 for place in self._places:
                     self._send_all(place)
         finally:
-            for process in (place.process for place in self._places if place.process):
-                process.end()
-            self._places = [_Place() for _ in self._places]  # Their calls may refer to this pool's owner.
             with self._lock:
-                self._is_closed = True
+                places, self._places, self._is_closed = self._places, [], True
                 self._selector.close()
                 for end in self._bell:
                     os.close(end)
+            for process in (place.process for place in places if place.process):
+                process.kill()
+            for place in places:
+                if place.process:
+                    place.process.end()
+                for call in (*place.sent, *place.unsent):
+                    call.done(_closed())
 
     def _fork(self, place: _Place) -> Process:
         try:

@@ -46,11 +46,15 @@ class Process:
         """How many calls it has taken up."""
         return self._begun[0]
 
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)
+
     def end(self) -> str:
         """Kills it if need be, and says how it ended."""
         code = 0
-        with suppress(ProcessLookupError, ChildProcessError):  # A program that ignores SIGCHLD has none to wait for.
-            os.kill(self.pid, signal.SIGKILL)
+        self.kill()
+        with suppress(ChildProcessError):  # A program that ignores SIGCHLD has none to wait for.
             code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         self.connection.close()
         if code == -signal.SIGALRM:

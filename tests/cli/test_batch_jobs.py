@@ -10,9 +10,10 @@ import soundfile
 
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.utterance import Utterance
-from optimum_gaudi.jobs.outputs import Several
+from optimum_gaudi.jobs.writer import Writer
 
 from ..helpers import write_checkpoint, write_corpus
+from ..processes import Noted
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def run(checkpoint):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    ids, blocks = [], Utterance.blocks
+    ids, blocks = Noted(), Utterance.blocks
     monkeypatch.setattr(Utterance, "blocks", lambda clip, rate: ids.append(clip.id) or blocks(clip, rate))
     return ids
 
@@ -50,7 +51,7 @@ def test_bad_files_and_a_crash_are_made_good_by_a_rerun(
     (data / "clip01.wav").unlink()
     (data / "clip02.wav").write_text("not audio")
     soundfile.write(data / "clip03.wav", np.full(8000, np.nan), 16_000, "FLOAT")
-    command, write = ["transcribe", data, "--format", format, "--output", pieced], Several.write
+    command, write = ["transcribe", data, "--format", format, "--output", pieced], Writer.put
 
     def interrupt(output, clip, result):
         if clip.id == "clip18":
@@ -58,7 +59,7 @@ def test_bad_files_and_a_crash_are_made_good_by_a_rerun(
         write(output, clip, result)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Several, "write", interrupt)
+        patch.setattr(Writer, "put", interrupt)
         assert run(*command) == 130
     if pieced.is_file():
         pieced.write_text(pieced.read_text() + '{"id": "clip18", "cut sh')

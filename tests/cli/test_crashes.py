@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from transformers import Wav2Vec2ForSequenceClassification
@@ -13,6 +14,7 @@ from transformers import Wav2Vec2ForSequenceClassification
 from optimum_gaudi import Transcriber
 from optimum_gaudi.cli import main
 from optimum_gaudi.inference.options import DecodingOptions
+from optimum_gaudi.jobs import writer
 
 from ..data.test_corpus import wav, write
 from ..helpers import accept_any_alignment, files_in, stock_model, tones, write_checkpoint, write_corpus
@@ -105,11 +107,26 @@ def test_what_a_power_cut_took_is_made_again(run, data, tmp_path, decoded, outpu
 
 def test_an_entry_is_on_the_disk_before_its_result_and_a_file_before_its_name(run, data, tmp_path, monkeypatch):
     synced = []
-    monkeypatch.setattr(
-        os, "fsync", lambda number: synced.append(os.readlink(f"/proc/self/fd/{number}").rpartition(".")[2])
-    )
+
+    def note(number):
+        path = Path(os.readlink(f"/proc/self/fd/{number}"))
+        synced.append(path.read_text().count('"name"') if path.suffix == ".journal" else path.suffix)
+
+    monkeypatch.setattr(os, "fsync", note)
     assert run("transcribe", data, "--output", tmp_path) == 0
-    assert synced == ["draft", *["journal", "draft"] * 3, "journal"]
+    assert synced.pop(0) == ".draft" and synced.count(".draft") == synced[-1] == 3  # The first is the journal's own.
+    for count, place in enumerate((place for place, each in enumerate(synced) if each == ".draft"), 1):
+        assert max(each for each in [0, *synced[:place]] if each != ".draft") >= count
+
+
+@pytest.mark.parametrize("output", ["a.jsonl", "a.txt"])
+def test_any_line_of_those_that_were_written_together_may_be_cut_short(run, corpus, tmp_path, monkeypatch, output):
+    monkeypatch.setattr(writer, "_PAUSE_SECONDS", 60)
+    assert run("transcribe", corpus, "--output", file := tmp_path / output) == 0
+    expected, (journal,) = file.read_bytes(), tmp_path.glob(".*.journal")
+    journal.write_bytes(journal.read_bytes().rpartition(b'{"ending"')[0])
+    file.write_bytes(b"".join(expected.splitlines(keepends=True)[:-3])[:-2])
+    assert run("transcribe", corpus, "--output", file) == 0 and file.read_bytes() == expected
 
 
 def test_a_transcript_that_someone_emptied_stays_empty(run, data, tmp_path):

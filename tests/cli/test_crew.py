@@ -24,9 +24,9 @@ def rank(folder, words, dies=None):
     for number in (1, 2):
         os.dup2(os.open(folder / f"{own}.{number}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
 
-    def noted(pipeline, clips):
+    def noted(pipeline, clips, then=None):
         (folder / f"{own}.seconds").write_text(str(sum(clip.duration for clip in clips)))
-        for count, result in enumerate(run(pipeline, clips)):
+        for count, result in enumerate(run(pipeline, clips, then)):
             if (own, count) == (dies, 3):
                 os.kill(os.getpid(), signal.SIGKILL)
             yield result

@@ -18,6 +18,7 @@ from optimum_gaudi.inference.transcript import Transcript
 
 from ..data.test_corpus import wav, write
 from ..helpers import finetune_command, tones, write_checkpoint
+from ..processes import Noted
 from .test_batch_jobs import contents, decoded, run  # noqa: F401
 
 # ruff: noqa: F811
@@ -37,7 +38,7 @@ def project(tmp_path):
 def hashed(monkeypatch):
     from optimum_gaudi.jobs import sources
 
-    paths, digest = [], sources.file_digest
+    paths, digest = Noted(), sources.file_digest
     monkeypatch.setattr(sources, "file_digest", lambda path: paths.append(os.path.basename(path)) or digest(path))
     return paths
 
@@ -219,7 +220,7 @@ def test_english_normalization_is_whispers(checkpoint, project, monkeypatch):
     model = write(shutil.copytree(checkpoint, project / "model"), {"normalizer.json": '{"colour": "color"}'})
     write(project, {"metadata.csv": "file_name,text\naudio/talk.wav,Mr. Smith won't pay $25 for colour [noise]\n"})
     heard = Transcript("MISTER SMITH WILL NOT PAY TWENTY FIVE DOLLARS FOR COLOR", 1.0)
-    monkeypatch.setattr(Pipeline, "run", lambda *_: [heard])
+    monkeypatch.setattr(Pipeline, "run", lambda _, clips, then: (then(clip, heard) for clip in clips))
     assert optimum_gaudi.evaluate(model, project)["wer"] > 0.5
     result = optimum_gaudi.evaluate(model, project, normalization="english")
     assert (result["wer"], result["words"]) == (0, 8)

@@ -8,7 +8,8 @@ from transformers import Wav2Vec2FeatureExtractor
 
 from optimum_gaudi.data.audio.waveforms import ArrayClip
 from optimum_gaudi.data.batching.buckets import plan_buckets, round_up_to_ladder
-from optimum_gaudi.data.batching.loading import FILLER, BucketLoader, BucketSampler, SpeechDataset
+from optimum_gaudi.data.batching.loader import BucketLoader
+from optimum_gaudi.data.batching.loading import FILLER, BucketSampler, SpeechDataset
 from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 from optimum_gaudi.models.frontend import Frontend
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from optimum_gaudi.data.audio.waveforms import ArrayClip
+from optimum_gaudi.data.audio.waveforms import ArrayClip, UnusableClip
+from optimum_gaudi.data.hosts import host_pool
 from optimum_gaudi.inference.engine.core import Engine
-from optimum_gaudi.inference.engine.request import Request
 from optimum_gaudi.inference.engine.rows import RowBatcher
 
 from ..helpers import TOKENS, tones
@@ -34,13 +34,14 @@ def transcriber(request, checkpoint, whisper):
     return load(whisper, temperature=0, vad=request.param == "whisper")
 
 
-def online(transcriber, threads=0):
+def online(transcriber, threads=0, workers=0):
     (pipeline := transcriber._pipeline).warm_up(None, is_online=True)
-    return closing(Engine(pipeline.batcher, pipeline.runner.exclusive(), threads, is_offline=False))
+    hosts = lambda readings: host_pool(workers, [pipeline, readings], threads)  # noqa: E731
+    return closing(Engine(pipeline.batcher, pipeline.runner.exclusive(), hosts, is_offline=False))
 
 
 def fed(transcriber):
-    return Request(transcriber._pipeline.stream(ArrayClip.from_array("live", [0.0], 16_000), 10**9), None, 1)
+    return transcriber._pipeline.request(UnusableClip("live", "It has no audio of its own.", 60_000), is_fed=True)
 
 
 def finish(engine, request):
@@ -50,10 +51,10 @@ def finish(engine, request):
     return request.outcome
 
 
-@pytest.mark.parametrize("threads", [0, 2])
-def test_audio_that_is_fed_in_any_pieces_gives_the_files_result(transcriber, threads):
+@pytest.mark.parametrize(("threads", "workers"), [(0, 0), (2, 0), (0, 2)])
+def test_audio_that_is_fed_in_any_pieces_gives_the_files_result(transcriber, threads, workers):
     expected, deltas = transcriber.transcribe(AUDIO), []
-    with online(transcriber, threads) as engine:
+    with online(transcriber, threads, workers) as engine:
         (request := fed(transcriber)).on_delta = deltas.append
         engine.add(request)
         for piece in np.split(AUDIO, [1, 700, 700, 20_000, 50_001]):
@@ -88,7 +89,7 @@ def test_offline_batches_do_not_depend_on_how_fast_clips_are_read(checkpoint, mo
         yield from blocks(clip, rate)
 
     monkeypatch.setattr(RowBatcher, "_collate", lambda *a: batches.append([x.samples for x in a[1]]) or collate(*a))
-    monkeypatch.setattr("optimum_gaudi.inference.pipelines.base.decoding_threads", lambda: 3)
+    monkeypatch.setattr("optimum_gaudi.inference.pipelines.base._CPU_CORES_PER_HOST_WORKER", 0.7)
     transcriber(clips)
     monkeypatch.setattr(ArrayClip, "blocks", slowly)
     list(transcriber.transcribe_many(iter(clips)))

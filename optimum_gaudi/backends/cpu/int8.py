@@ -84,7 +84,7 @@ def largest_pair() -> int | None:
     saturating costs a third of a bit, where halving them all would cost one.
     """
     full = Frames(torch.full((64, 256), 255, dtype=torch.uint8), torch.ones(64, 1), torch.zeros(64, 1))
-    for pair, pattern in ((254, [127.0, 127.0]), (127, [127.0, 0.0])):
+    for pair, pattern in ((254, [127.0, 127.0]), (126, [126.0, 0.0])):
         try:
             product = Weights(torch.tensor(pattern).repeat(64, 128), None, pair).times(full)
         except (AttributeError, RuntimeError):

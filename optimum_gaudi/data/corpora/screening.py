@@ -156,7 +156,8 @@ def _each(work: Callable[[Utterance], Any], clips: Sequence[Utterance], workers:
 
         for indices, future in pool.in_order(submit, portions):
             bar.update(len(indices))
-            for index, (result, clips[index].learned) in zip(indices, results(indices, future, False), strict=True):
+            for index, (result, learned) in zip(indices, results(indices, future, False), strict=True):
+                clips[index].learned = learned
                 yield result
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import UsageError, first_line
+from .cache import cache_file_of, load_tables, save_tables
 
 MOST_NGRAMS = 200_000_000
 _LONGEST_LINE, _MOST_TITLE_LINES = 10_000, 1000
@@ -28,15 +29,18 @@ class ArpaModel:
     def __init__(self, path: Path) -> None:
         self._path, self._number, self._ids = path, 0, dict[bytes, int]()
         try:
-            with path.open("rb") as file:
-                is_zipped = file.read(2) == b"\x1f\x8b"
-            with gzip.open(path) if is_zipped else path.open("rb") as stream:
-                self._read(self._rows(stream))
+            kept = cache_file_of(path)
+            if found := kept and load_tables(kept):
+                spellings, self._tables = found
+            else:
+                spellings = self._parse()
+                if kept:
+                    save_tables(kept, spellings, self._tables)
         except (OSError, EOFError, zlib.error) as error:
             raise UsageError(f"Cannot read {path} ({first_line(error)}). Give --lm a whole ARPA file.") from error
-        self.words = [word.decode(errors="replace") for word in self._ids]
-        self.start: Context = (self._ids[b"<s>"],)[: self.order - 1] if b"<s>" in self._ids else ()
-        self._end = self._ids.get(b"</s>")
+        self.words, self.order = [word.decode(errors="replace") for word in spellings], len(self._tables)
+        self.start: Context = (spellings.index(b"<s>"),)[: self.order - 1] if b"<s>" in spellings else ()
+        self._end = spellings.index(b"</s>") if b"</s>" in spellings else None
         del self._ids
 
     def score(self, context: Context, word: int | None) -> tuple[float, Context]:
@@ -57,6 +61,13 @@ class ArpaModel:
         index = bisect_left(keys, key)
         return (probabilities[index], weights[index]) if index < len(keys) and keys[index] == key else None
 
+    def _parse(self) -> list[bytes]:
+        with self._path.open("rb") as file:
+            is_zipped = file.read(2) == b"\x1f\x8b"
+        with gzip.open(self._path) if is_zipped else self._path.open("rb") as stream:
+            self._read(self._rows(stream))
+        return list(self._ids)
+
     def _rows(self, stream: Any) -> Iterator[list[bytes]]:
         for self._number, line in enumerate(iter(partial(stream.readline, _LONGEST_LINE), b""), 1):
             # KenLM divides at spaces and tabs only, so a word may be or hold any other white space.
@@ -74,7 +85,7 @@ class ArpaModel:
                 f"{self._path} has {sum(counts):,} n-grams, and the limit is {MOST_NGRAMS:,}. "
                 "Prune it, or make it a KenLM binary."
             )
-        self.order, self._tables = len(counts), list[Any]()
+        self._tables = []
         for order, count in enumerate(counts or [0], 1):
             self._expect(row == [b"\\%d-grams:" % order] and bool(counts), f"the heading of the {order}-grams")
             self._tables.append(self._table(islice(rows, count), order, count))

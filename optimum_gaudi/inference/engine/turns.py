@@ -1,5 +1,6 @@
 """A request's work on a host worker, in short turns: reading and cutting its audio, and joining the outputs."""
 
+import mmap
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from ...data.audio.waveforms import Waveform
 from .request import Chunk, Source
 
-_TURN_SECONDS = 0.02
+_TURN_SECONDS, _LATEST_CANCELLED = 0.02, 4096
 
 
 class Progress(NamedTuple):
@@ -51,10 +52,21 @@ class _Reading:
 class Readings(dict[int, _Reading]):
     """Those of one worker, by their request's number."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._cancelled = memoryview(mmap.mmap(-1, 8 * _LATEST_CANCELLED)).cast("q")
+
+    def cancel(self, number: int) -> None:
+        """In the engine's process. Workers share this memory, so a turn that waits for one is not begun."""
+        self._cancelled[number % _LATEST_CANCELLED] = number
+
     def turn(
         self, number: int, start: Any, fed: Iterable[Waveform | None], finished: Iterable[Chunk], room: int, ends: bool
     ) -> Progress | None:
         """The first turn has a `start`: the arguments of a reading. None if the reading was an earlier worker's."""
+        if self._cancelled[number % _LATEST_CANCELLED] == number:
+            self.forget(number)
+            return None
         if (reading := _Reading(*start) if start else self.pop(number, None)) is None:
             return None
         reading.fed += fed

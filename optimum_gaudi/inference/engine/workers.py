@@ -34,7 +34,7 @@ class Workers:
     def __init__(self, scheduler: Scheduler, pool: Pool, readings: Readings) -> None:
         """The `pool` must have inherited the `readings`."""
         self._scheduler, self._pool, self._readings, self._lock = scheduler, pool, readings, threading.Lock()
-        self._seats, self._numbers, self._loads = dict[Request, _Seat](), count(), [0.0] * max(pool.size, 1)
+        self._seats, self._numbers, self._loads = dict[Request, _Seat](), count(1), [0.0] * max(pool.size, 1)
 
     def add(self, request: Request) -> None:
         self._seats[request], request.wake = _Seat(next(self._numbers)), self.wake
@@ -48,7 +48,11 @@ class Workers:
 
     def _next_call(self, request: Request) -> tuple[int, Call] | None:
         with self._lock:
-            if (seat := self._seats.get(request)) is None or seat.is_busy:
+            if (seat := self._seats.get(request)) is None:
+                return None
+            if seat.is_busy:
+                if request.outcome is not None:
+                    self._readings.cancel(seat.number)
                 return None
             if request.outcome is not None:
                 self._unload(self._seats.pop(request))

@@ -123,12 +123,8 @@ class Pipeline(ABC, Generic[Result]):
                     warn_once(warning)
                 yield outcome
 
-    def hosts(self, is_many: bool, inherited: Sequence[object], readings: object, clips: float = math.inf) -> Pool:
-        """The host workers for so many `clips`. Beside a model on a CPU they have little to do."""
-        workers = default_workers() * is_many if self.workers is None else self.workers
-        if self.runner.backend.is_synchronous:
-            workers = math.ceil(workers / _CPU_CORES_PER_HOST_WORKER)
-        return host_pool(int(min(workers, clips)), [self, readings, *filter(None, inherited)], self._host_threads())
+    def hosts(self, workers: int, inherited: Sequence[object], readings: object) -> Pool:
+        return host_pool(workers, [self, readings, *filter(None, inherited)], self._host_threads())
 
     def _run_by_channel(self, clips: Iterable[Clip], then: Then | None, is_many: bool) -> Generator[Any, None, None]:
         groups = deque[tuple[Clip, Sequence[Clip]]]()
@@ -146,7 +142,8 @@ class Pipeline(ABC, Generic[Result]):
             for first in results:
                 clip, group = groups.popleft()
                 outcomes: list[Any] = [first, *islice(results, len(group) - 1)]
-                if (result := next((each for each in outcomes if isinstance(each, AudioError)), None)) is None:
+                result: Any = next((each for each in outcomes if isinstance(each, AudioError)), None)
+                if result is None:
                     try:
                         result = then(clip, merged(clip, outcomes)) if then else merged(clip, outcomes)
                     except AudioError as error:
@@ -162,7 +159,10 @@ class Pipeline(ABC, Generic[Result]):
             sources = (ClipSource(self, [clip], 0, then) for clip in clips)
         else:
             sources = (ClipSource(self, known, index, then) for index in range(len(known)))
-        hosts = partial(self.hosts, is_many, [known, then], clips=math.inf if known is None else len(known))
+        workers = default_workers() * is_many if self.workers is None else self.workers
+        if self.runner.backend.is_synchronous:  # The model needs the cores, and leaves the hosts little to do.
+            workers = math.ceil(workers / _CPU_CORES_PER_HOST_WORKER)
+        hosts = partial(self.hosts, workers if known is None else min(workers, len(known)), [known, then])
         with (
             with_replicas(self.batcher, self.runner, self.workers if self.is_divisible else 0, [self]) as batcher,
             closing(Engine(batcher, self.runner.exclusive(), hosts, is_offline=True)) as engine,

@@ -30,6 +30,7 @@ from ...execution.fp8.quant_config import refuse_quant_config
 from ...log import logger
 from . import training, transcription, whisper
 from .feeding import feeding
+from .memory import watching_memory
 from .runtimes import export_onnx
 from .work import forward_flops, matmul_peak, training_flops
 from .workload import PADDED_SECONDS, RATE, BenchmarkOptions, Contender, Workload, evenly_spaced
@@ -139,7 +140,7 @@ def _measure(
             for name in list(calls)[:: -1 if turn % 2 else 1]:
                 seconds, results[name]["texts"], memory = calls[name](_run, name, workload.options.device)
                 results[name]["seconds"].append(seconds)
-                results[name]["memory"] = results[name]["memory"] if shared else memory
+                results[name]["memory"] = max(results[name]["memory"], 0 if shared else memory)
     return results
 
 
@@ -156,9 +157,11 @@ def _build(name: str, build: Callable[[Workload], Contender], workload: Workload
     gc.collect()
     before, started = backend.monitor.reset_peak_memory(), time.perf_counter()
     _built[name] = build(workload)
-    loaded, remark = time.perf_counter(), _built[name].warm_up()
+    with watching_memory() as samples:
+        loaded, remark = time.perf_counter(), _built[name].warm_up()
+    with_workers = max(samples) if workload.options.device == "cpu" else 0
     times = {"load_seconds": loaded - started, "warm_up_seconds": time.perf_counter() - loaded}
-    return times | {"remark": remark, "memory": backend.monitor.peak_memory() - before}
+    return times | {"remark": remark, "memory": max(backend.monitor.peak_memory() - before, with_workers)}
 
 
 def _run(name: str, device: str) -> tuple[float, list[str] | None, int]:

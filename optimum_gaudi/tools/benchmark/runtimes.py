@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, ClassVar
 
 import torch
@@ -20,7 +22,7 @@ from ...backends import select_backend
 from ...data.audio.waveforms import load
 from ...data.text.scoring import error_rates
 from .peer import Peer
-from .workload import RATE, Workload, evenly_spaced
+from .workload import RATE, Workload, describe_streams, evenly_spaced
 
 _WER_MARGIN = 0.015
 _CALIBRATION_CLIPS = 8
@@ -48,15 +50,27 @@ class Runtime(Peer):
 
     def __init__(self, workload: Workload, precision: str, file: Path | None = None) -> None:
         super().__init__(workload)
-        self._remark = ""
+        self._remark = self._floats = ""
         if precision == "int8" and file is None:
             # In a process of its own, as quantising takes memory that running does not.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 file, self._remark = pool.submit(_fastest_int8, type(self), workload).result()
-        self._open(file or onnx_file(workload), precision)
+        self._reopen = partial(self._open, file or onnx_file(workload), precision)
+        self.streams = torch.get_num_threads()
+        self._reopen()
 
     def warm_up(self) -> str:
-        return "; ".join(filter(None, [super().warm_up(), self._remark]))
+        """Tries a clip on each core, and one clip on all."""
+        seconds = {}
+        for self.streams in sorted({1, self.streams}, reverse=True):
+            if seconds:
+                self._reopen()
+            seconds[self.streams] = self.second_pass()
+        if (best := min(seconds, key=seconds.__getitem__)) != self.streams:
+            self.streams = best
+            self._reopen()
+            self.run()
+        return "; ".join(filter(None, [describe_streams(best), self._remark, self._floats]))
 
     def _open(self, file: Path, precision: str) -> None:
         raise NotImplementedError
@@ -94,7 +108,8 @@ class OnnxRuntime(Runtime):
         runtime = import_module("onnxruntime")
         runtime.disable_telemetry_events()
         options = runtime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
+        options.intra_op_num_threads = torch.get_num_threads() // self.streams
+        self._session: Any = None  # The earlier one's memory goes first.
         self._session = runtime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
 
     def quantize(self, workload: Workload, exceptions: list[str], file: Path) -> None:
@@ -122,11 +137,14 @@ class OpenVino(Runtime):
     def _open(self, file: Path, precision: str) -> None:
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # Or the import reports home.
         is_wide = precision == "fp32" or (precision == "int8" and not select_backend("cpu").has_native_bf16())
-        options = {"INFERENCE_PRECISION_HINT": "f32" if is_wide else "bf16", "PERFORMANCE_HINT": "LATENCY"}
-        options["INFERENCE_NUM_THREADS"] = str(torch.get_num_threads())
-        self._model = import_module("openvino").Core().compile_model(str(file), "CPU", options)
-        used = self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-        self._remark = "; ".join(filter(None, [self._remark, f"floats in {used}"]))
+        options = {"INFERENCE_PRECISION_HINT": "f32" if is_wide else "bf16", "NUM_STREAMS": str(self.streams)}
+        options |= {"PERFORMANCE_HINT": "THROUGHPUT" if self.streams > 1 else "LATENCY"}
+        options |= {"INFERENCE_NUM_THREADS": str(torch.get_num_threads()), "ENABLE_HYPER_THREADING": "YES"}
+        self._requests = SimpleQueue[Any]()
+        model = import_module("openvino").Core().compile_model(str(file), "CPU", options | {"ENABLE_CPU_PINNING": "NO"})
+        for _ in range(self.streams):
+            self._requests.put(model.create_infer_request())
+        self._floats = f"floats in {model.get_property('INFERENCE_PRECISION_HINT').get_type_name()}"
 
     def quantize(self, workload: Workload, exceptions: list[str], file: Path) -> None:
         os.environ["NNCF_CI"] = "1"  # No telemetry.
@@ -139,4 +157,8 @@ class OpenVino(Runtime):
         openvino.save_model(nncf.quantize(model, nncf.Dataset(data), **options), file, compress_to_fp16=False)
 
     def _predict(self, inputs: dict[str, Any]) -> Any:
-        return self._model(inputs["input_values"])[0].argmax(-1)
+        (request := self._requests.get()).start_async(inputs["input_values"])
+        request.wait()
+        ids = request.get_output_tensor().data.argmax(-1)
+        self._requests.put(request)
+        return ids

@@ -1,6 +1,5 @@
 """The contenders in transcription."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -24,7 +23,12 @@ class Ours(Contender):
     def __init__(self, workload: Workload, dtype: str, cuda_graphs: bool = False) -> None:
         options, self._clips = workload.options, workload.clips
         self._pipeline = Transcriber.from_pretrained(
-            options.model, device=options.device, dtype=dtype, cuda_graphs=cuda_graphs, language=options.language
+            options.model,
+            device=options.device,
+            dtype=dtype,
+            cuda_graphs=cuda_graphs,
+            language=options.language,
+            workers=options.workers,
         )._pipeline
 
     def run(self) -> list[str]:
@@ -41,10 +45,7 @@ class _Stock(Peer):
     def warm_up(self) -> str:
         seconds, sizes = {}, _STOCK_BATCHES_ON_A_GPU if self._model.device.type == "cuda" else _STOCK_BATCHES
         for self.rows in sizes:
-            self.run()
-            started = time.perf_counter()
-            self.run()
-            seconds[self.rows] = time.perf_counter() - started
+            seconds[self.rows] = self.second_pass()
         self.rows = min(seconds, key=seconds.__getitem__)
         return f"batches of {self.rows}, the faster of {' and '.join(map(str, sizes))}"
 

@@ -1,6 +1,7 @@
 """The contenders with Whisper. All decode greedily, are told --language, and keep their other defaults."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +15,7 @@ from transformers import AutoProcessor, WhisperForConditionalGeneration
 from ...data.audio.waveforms import load
 from ...data.utterance import Utterance
 from .transcription import Ours
-from .workload import RATE, Contender, Workload
+from .workload import RATE, Contender, Workload, describe_streams
 
 _STOCK_ROWS = 8
 
@@ -50,13 +51,23 @@ class _FasterWhisper(Contender):
             processor = AutoProcessor.from_pretrained(workload.options.model)
             processor.feature_extractor.save_pretrained(folder)
             processor.tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
-        model = peer.WhisperModel(str(folder), "cpu", compute_type="int8", cpu_threads=torch.get_num_threads())
+        # Its workers take whole files, so one recording gets all cores.
+        self._streams = torch.get_num_threads() if len(workload.clips) >= 2 * torch.get_num_threads() else 1
+        threads = {"cpu_threads": torch.get_num_threads() // self._streams, "num_workers": self._streams}
+        model = peer.WhisperModel(str(folder), "cpu", compute_type="int8", **threads)
         self._model: Any = peer.BatchedInferencePipeline(model) if batched else model
         self._clips, self._language = workload.clips, workload.options.language
 
+    def warm_up(self) -> str:
+        return super().warm_up() or describe_streams(self._streams)
+
     def run(self) -> list[str]:
-        results = (self._model.transcribe(load(clip, RATE), self._language, beam_size=1) for clip in self._clips)
-        return ["".join(segment.text for segment in segments) for segments, _ in results]
+        with ThreadPoolExecutor(self._streams) as pool:
+            return list(pool.map(self._transcribe, self._clips))
+
+    def _transcribe(self, clip: Utterance) -> str:
+        segments, _ = self._model.transcribe(load(clip, RATE), self._language, beam_size=1)
+        return "".join(segment.text for segment in segments)
 
 
 CONTENDERS: dict[str, Callable[[Workload], Contender]] = {

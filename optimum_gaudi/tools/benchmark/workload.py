@@ -1,5 +1,6 @@
 """What every contender is given, and what it must do."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,13 @@ class Contender:
     def run(self) -> list[str] | None:
         """One pass over the clips, from their files on. Returns the transcripts, if it makes any."""
 
+    def second_pass(self) -> float:
+        """Its seconds."""
+        self.run()
+        started = time.perf_counter()
+        self.run()
+        return time.perf_counter() - started
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -57,3 +65,7 @@ class Workload:
 def evenly_spaced(items: Sequence[Item], count: int) -> list[Item]:
     count = min(count, len(items))
     return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
+
+
+def describe_streams(streams: int) -> str:
+    return "one clip at a time" if streams == 1 else f"{streams} clips at once, a core each"

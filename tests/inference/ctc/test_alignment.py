@@ -15,13 +15,13 @@ import soundfile
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.text.spelling import Spelling
 from optimum_gaudi.data.utterance import Utterance
-from optimum_gaudi.inference.engine.rows import RowBatcher
 from optimum_gaudi.inference.pipelines.align import anchors
 from optimum_gaudi.inference.pipelines.align.aligner import Aligner
 from optimum_gaudi.inference.pipelines.align.sentences import pieces_of
 from optimum_gaudi.inference.pipelines.align.trellis import Trellis
+from optimum_gaudi.inference.pipelines.ctc import pipeline as ctc_pipeline
 from optimum_gaudi.inference.pipelines.ctc.decoding import Emissions
-from optimum_gaudi.jobs.outputs import Several
+from optimum_gaudi.jobs.writer import Writer
 
 from ...helpers import TOKENS, files_in, finetune
 from ...whisper import write_whisper
@@ -128,7 +128,7 @@ def run(checkpoint, tmp_path, monkeypatch, capsys):
     heard = say(SAID)[0]
     soundfile.write(tmp_path / "talk.wav", np.random.normal(0, 0.1, 320 * len(heard) + 80), 16_000)
     (tmp_path / "talk.txt").write_text(TEXT)
-    monkeypatch.setattr(RowBatcher, "_fetch", lambda *_: [spoken(heard, LETTERS)])
+    monkeypatch.setattr(ctc_pipeline, "frames_of", lambda _: spoken(heard, LETTERS))
 
     def command(*flags, data=tmp_path / "talk.wav", model=checkpoint, status=0):
         assert main(list(map(str, ["align", data, "--model", model, "--device", "cpu", *flags]))) == status
@@ -196,14 +196,14 @@ def test_an_interrupted_cut_says_so_goes_on_and_keeps_edits(run, tmp_path, monke
         shutil.copy(tmp_path / f"talk.{ending}", data / f"{number}.{ending}")
     run("--batch_size=1", "--cut", tmp_path / "whole", data=data)
     flags = ["--batch_size=1", "--format=srt", "--output", tmp_path / "srt", "--cut", cut := data / "cut"]
-    written, write = [], Several.write
+    written, write = [], Writer.put
 
     def interrupt(output, clip, result):
         if written.append(clip.id) or len(written) == 3:
             raise KeyboardInterrupt
         write(output, clip, result)
 
-    monkeypatch.setattr(Several, "write", interrupt)
+    monkeypatch.setattr(Writer, "put", interrupt)
     run(*flags, data=data, status=130)
     for folder in (cut, data):
         assert main(["check", str(folder)]) == 2 and "is unfinished" in capsys.readouterr().err
