@@ -122,7 +122,8 @@ def test_an_entry_is_on_the_disk_before_its_result_and_a_file_before_its_name(ru
 @pytest.mark.parametrize("output", ["a.jsonl", "a.txt"])
 def test_any_line_of_those_that_were_written_together_may_be_cut_short(run, corpus, tmp_path, monkeypatch, output):
     monkeypatch.setattr(writer, "_PAUSE_SECONDS", 60)
-    assert run("transcribe", corpus, "--output", file := tmp_path / output) == 0
+    file = tmp_path / output
+    assert run("transcribe", corpus, "--output", file) == 0
     expected, (journal,) = file.read_bytes(), tmp_path.glob(".*.journal")
     journal.write_bytes(journal.read_bytes().rpartition(b'{"ending"')[0])
     file.write_bytes(b"".join(expected.splitlines(keepends=True)[:-3])[:-2])

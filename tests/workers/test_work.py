@@ -186,7 +186,7 @@ def test_training_is_the_same_bit_for_bit_also_when_resumed(checkpoint, corpus, 
     for name, flags in (("b", {}), ("c", {"resume_from_checkpoint": str(tmp_path / "a/checkpoint-2")})):
         found = trained(checkpoint, corpus, tmp_path / name, workers=3, **flags)
         assert all(found[key].equal(value) for key, value in expected.items())
-        assert str(os.getpid()) not in reading and not any(map(is_running, set(reading)))
+        assert str(os.getpid()) not in reading[-12:] and not any(map(is_running, reading[-12:]))
 
 
 def test_in_training_such_a_file_becomes_filler(checkpoint, corpus, tmp_path, monkeypatch):

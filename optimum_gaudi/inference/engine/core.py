@@ -18,7 +18,9 @@ class Engine:
     def __init__(
         self, batcher: Batcher, device_lock: AbstractContextManager[Any], hosts: Callable[[Any], Pool], is_offline: bool
     ) -> None:
-        """Several engines may share a `batcher` and its `device_lock`. `hosts` starts workers that inherit its argument."""
+        """Several engines may share a `batcher` and its `device_lock`. `hosts` starts the workers, which inherit
+        its argument.
+        """
         self.batcher, self._device_lock, self.hosts = batcher, device_lock, hosts(readings := Readings())
         self.scheduler = Scheduler(batcher, is_offline, self.hosts.size)
         self._workers = Workers(self.scheduler, self.hosts, readings)

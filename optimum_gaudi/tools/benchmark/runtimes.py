@@ -61,11 +61,11 @@ class Runtime(Peer):
 
     def warm_up(self) -> str:
         """Tries a clip on each core, and one clip on all."""
-        seconds = {}
-        for self.streams in sorted({1, self.streams}, reverse=True):
-            if seconds:
-                self._reopen()
-            seconds[self.streams] = self.second_pass()
+        seconds = {self.streams: self.second_pass()}
+        if self.streams > 1:
+            self.streams = 1
+            self._reopen()
+            seconds[1] = self.second_pass()
         if (best := min(seconds, key=seconds.__getitem__)) != self.streams:
             self.streams = best
             self._reopen()
