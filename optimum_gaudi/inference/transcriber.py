@@ -4,6 +4,7 @@ import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import length_hint
 from pathlib import Path
 from typing import IO, Any, overload
 
@@ -109,7 +110,7 @@ class Transcriber:
         """A `Transcript` or an `AudioError` for each clip, in order. `clips` is read only some batches ahead."""
         if _is_one_clip(clips):
             raise UsageError("transcribe_many takes several clips. Put this one in a list, or call transcribe.")
-        return _lazily(self._with(options, channel), self._clips(clips, sampling_rate, channel))
+        return _lazily(self._with(options, channel), self._clips(clips, sampling_rate, channel), length_hint(clips))
 
     def refresh(self) -> None:
         """Take the model's weights anew, after an edit that torch does not track, such as one through `.data`."""
@@ -170,16 +171,24 @@ def _is_one_clip(audio: Any) -> bool:
     return is_samples or is_file or not isinstance(audio, Iterable)
 
 
-def _lazily(pipeline: Recognizer, clips: Iterable[Clip]) -> Iterator[Transcript | AudioError]:
+class _UntilItFails:
     """If the caller's own iterable fails, the clips that it gave before that still get their results."""
-    failures: list[Exception] = []
 
-    def until_it_fails() -> Iterator[Clip]:
+    def __init__(self, clips: Iterable[Clip], expected: int) -> None:
+        self._clips, self._expected, self.failures = clips, expected, list[Exception]()
+
+    def __length_hint__(self) -> Any:
+        return self._expected or NotImplemented
+
+    def __iter__(self) -> Iterator[Clip]:
         try:
-            yield from clips
+            yield from self._clips
         except Exception as error:
-            failures.append(error)
+            self.failures.append(error)
 
-    yield from pipeline.run(clips if isinstance(clips, Sequence) else until_it_fails())
-    if failures:
-        raise failures.pop()
+
+def _lazily(pipeline: Recognizer, clips: Iterable[Clip], expected: int) -> Iterator[Transcript | AudioError]:
+    guarded = _UntilItFails(clips, expected)
+    yield from pipeline.run(clips if isinstance(clips, Sequence) else guarded)
+    if guarded.failures:
+        raise guarded.failures.pop()

@@ -8,6 +8,7 @@ from typing import Any
 from ..checkpoints.identity import file_digest
 from ..data.utterance import Utterance
 from ..log import logger
+from ..workers.patience import allow_reading
 
 
 def place_of(clip: Utterance) -> str:
@@ -53,6 +54,7 @@ class Digests:
         if (version := version_of(source)) is None:
             return None
         if (key := (os.path.abspath(source), *version)) not in self._known:
+            allow_reading(version[0])
             try:
                 self._known[key] = file_digest(source)
             except OSError:

@@ -19,8 +19,6 @@ from .process import Process
 
 CAN_FORK = sys.platform == "linux"
 """Windows has no fork, and the system libraries of macOS do not survive one."""
-PATIENCE_SECONDS = 120.0
-"""A call hangs if it takes this much longer than the audio that it works on."""
 Item = TypeVar("Item")
 
 
@@ -218,8 +216,7 @@ class Processes(Pool):
                 call.done(error)
                 continue
             place.sent.append(call._replace(work=()))
-            seconds = 0 if call.audio_seconds is None else PATIENCE_SECONDS + call.audio_seconds
-            parcels.append((parcel, call.shares, seconds))
+            parcels.append((parcel, call.shares, call.audio_seconds))
         if parcels and place.process:
             with suppress(OSError):  # It has died, as reading will show.
                 place.process.connection.send(parcels)

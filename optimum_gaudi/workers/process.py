@@ -20,6 +20,7 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from ..errors import UsageError
+from . import patience
 from .parcels import Arena, Inherited, Parcel
 
 BYTES_IN, BYTES_OUT = 64 << 20, 256 << 20
@@ -77,7 +78,7 @@ class Process:
             os._exit(1)
 
     def _serve(self, connection: Connection) -> None:
-        inbox, replies, sent_at = SimpleQueue[tuple[Parcel, bool, float]](), list[Parcel](), 0.0
+        inbox, replies, sent_at = SimpleQueue[tuple[Parcel, bool, float | None]](), list[Parcel](), 0.0
 
         def listen() -> None:
             """In a thread, so that the parent can always send."""
@@ -91,9 +92,9 @@ class Process:
         while True:
             parcel, shares, seconds = inbox.get()
             self._begun[0] += 1
-            signal.setitimer(signal.ITIMER_REAL, seconds)  # It kills even where native code holds the GIL.
+            patience.begin(seconds)
             replies.append(self._answer(parcel, shares))
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            patience.begin(None)
             if inbox.empty() or time.perf_counter() > sent_at + _REPLY_SECONDS:
                 with suppress(OSError):  # The parent is gone, as the thread will find.
                     connection.send(replies)

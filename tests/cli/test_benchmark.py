@@ -1,6 +1,7 @@
 """The report's contents. Its timings are asserted nowhere."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from optimum_gaudi.backends import CpuBackend
 from optimum_gaudi.cli import main
 from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 from optimum_gaudi.data.utterance import Utterance
-from optimum_gaudi.tools.benchmark import rounds, transcription, whisper
+from optimum_gaudi.jobs.outputs import Lines
+from optimum_gaudi.tools.benchmark import rounds, stand_in, transcription, whisper
 from optimum_gaudi.tools.benchmark.runtimes import Runtime, _fastest_int8
 from optimum_gaudi.tools.benchmark.work import forward_flops
 from optimum_gaudi.tools.benchmark.workload import BenchmarkOptions, Workload
@@ -122,3 +124,28 @@ def test_the_recordings_length_outlasts_its_file(corpus, tmp_path):
     recording = whisper.joined(clips, 10, tmp_path / "all.wav")
     (tmp_path / "all.wav").unlink()
     assert recording.duration == pytest.approx(sum(clip.duration for clip in clips))
+
+
+@pytest.mark.parametrize("kind", ["ctc", pytest.param("whisper", marks=pytest.mark.slow)])
+def test_feeding_runs_whole_jobs_on_a_stand_in(kind, checkpoint, corpus, tmp_path, capsys, monkeypatch):
+    model, written, write = write_whisper(tmp_path / "m") if kind == "whisper" else checkpoint, [], Lines.write
+    monkeypatch.setattr(Lines, "write", lambda lines, items: written.extend(items) or write(lines, items))
+    monkeypatch.setattr(stand_in, "_TEXT", " ab cd dab")
+    command = ["benchmark", str(corpus), f"--model={model}", "--only=feeding", "--rounds=1", "--workers=1"]
+    assert main([*command, "--hours=0.005", "--minutes=0.1", "--speed=900", f"--json={tmp_path / 'r.json'}"]) == 0
+    table = json.loads((tmp_path / "r.json").read_text())["feeding"]
+    assert len(table["runs"]) == 5 and list(table["stages"]) == ["header", "decoding", "cutting and features", "words"]
+    assert all(row["paced_speed"] == 900 and -1e-6 < row["idle_share"] < 1 for row in table["runs"])
+    rows = [json.loads(line) for _, (_, line) in written]
+    assert sum(row["duration"] for row in rows) == pytest.approx(2 * sum(x["audio_seconds"] for x in table["runs"][:4]))
+    assert all(row["text"] for row in rows) and "cores for 900" in capsys.readouterr().out
+    assert main([*command, "--hours=0"]) == 2
+
+
+def test_the_stand_in_is_idle_only_when_it_has_nothing(monkeypatch):
+    times, device = iter([10.0, 10.5, 15.0]), stand_in.StandIn()
+    monkeypatch.setattr(stand_in, "time", SimpleNamespace(perf_counter=times.__next__))
+    device.start(0.01)
+    for samples in (100, 200, 300):
+        device.launch(samples)
+    assert device.free_at == 18 and device.idle_share == 0.25

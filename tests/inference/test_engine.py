@@ -11,6 +11,8 @@ from optimum_gaudi.data.audio.waveforms import ArrayClip, UnusableClip
 from optimum_gaudi.data.hosts import host_pool
 from optimum_gaudi.inference.engine.core import Engine
 from optimum_gaudi.inference.engine.rows import RowBatcher
+from optimum_gaudi.inference.pipelines.base import Pipeline
+from optimum_gaudi.tools.benchmark import stand_in
 
 from ..helpers import TOKENS, tones
 from ..whisper import write_whisper
@@ -95,3 +97,34 @@ def test_offline_batches_do_not_depend_on_how_fast_clips_are_read(checkpoint, mo
     list(transcriber.transcribe_many(iter(clips)))
     assert batches[:30] == batches[30:] and {len(each) for each in batches} == {3}
     assert sum(map(sum, batches)) > 0.93 * sum(3 * max(each) for each in batches)
+
+
+def beside_a_card(checkpoint, **options):
+    transcriber = load(checkpoint, workers=0, **options)
+    stand_in.install(device := stand_in.StandIn(), transcriber._pipeline)
+    return transcriber, device
+
+
+def test_a_card_has_its_next_batch_before_the_last_is_read(checkpoint, monkeypatch):
+    monkeypatch.setattr(stand_in, "_TEXT", " ab cd")
+    monkeypatch.setattr(Pipeline, "_host_threads", lambda _: 0)
+    (transcriber, device), events = beside_a_card(checkpoint), []
+    transcriber([AUDIO[:9000]] * 8)
+    device.fetch_later = lambda tensors: events.append("launch") or (lambda: events.append("read") or tensors)
+    transcriber([AUDIO[:9000]] * 400)
+    assert events == ["launch", *["launch", "read"] * 49, "read"] and transcriber._pipeline.batcher.usage.waited == 0
+
+
+def test_on_a_card_long_files_take_turns_and_its_waiting_is_counted(checkpoint, monkeypatch):
+    monkeypatch.setattr(stand_in, "_TEXT", " ab cd")
+    (transcriber, _), owners, take, blocks = beside_a_card(checkpoint, window_seconds=1), [], RowBatcher.take, ArrayClip.blocks
+
+    def noted(*args):
+        rows = take(*args)
+        owners.append(rows[0][0].source.name[-1])
+        return rows
+
+    monkeypatch.setattr(RowBatcher, "take", noted)
+    monkeypatch.setattr(ArrayClip, "blocks", lambda *args: time.sleep(0.05) or (yield from blocks(*args)))
+    transcriber([np.tile(AUDIO, 8)] * 3)
+    assert "".join(owners).startswith("012012012") and transcriber._pipeline.batcher.usage.waited > 0

@@ -147,3 +147,12 @@ def test_the_callers_model_stays_whole_and_its_copy_follows_it(checkpoint):
     get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
     with pytest.raises(UsageError, match="q_proj has LoRA or a hook, so it cannot run in int8"):
         transcriber(tones("ab"))
+
+
+@torch.no_grad()
+def test_a_huge_channel_with_small_weights_does_not_drown_the_others():
+    layer, hidden = torch.nn.Linear(256, 64, bias=False), torch.randn(50, 256)
+    hidden[:, 7] *= 100
+    layer.weight[:, 7] /= 100
+    found = int8_layers.Int8Layers(layer).swap_layer("", layer, True, torch.float32)(hidden)
+    assert (found - F.gelu(layer(hidden))).norm() < 0.04 * F.gelu(layer(hidden)).norm()

@@ -3,12 +3,13 @@
 import os
 import signal
 import socket
+import time
 from contextlib import closing
 
 import numpy as np
 import pytest
 
-from optimum_gaudi.workers import cores, pool, process
+from optimum_gaudi.workers import cores, patience, pool, process
 from optimum_gaudi.workers.parcels import Arena, Inherited
 from optimum_gaudi.workers.pool import Processes, WorkerError
 
@@ -51,13 +52,25 @@ def test_what_was_inherited_is_not_copied():
 
 @pytest.mark.parametrize(("fault", "words"), [(crash, "crashed .Killed"), (hang, "hung")])
 def test_only_the_call_that_a_worker_dies_in_fails(monkeypatch, fault, words):
-    monkeypatch.setattr(pool, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(patience, "SECONDS", 0.5)
     with closing(Processes(1, ())) as workers:
         first = workers.pids
         before, bad, after = [workers.submit(abs, -n) for n in range(9)], workers.submit(fault), workers.submit(abs, -9)
         assert [each.result() for each in (*before, after)] == list(range(10)) and workers.pids != first
         with pytest.raises(WorkerError, match=words):
             bad.result()
+
+
+def read_slowly(size):
+    patience.allow_reading(size)
+    time.sleep(0.3)
+
+
+def test_a_large_file_may_take_longer(monkeypatch):
+    monkeypatch.setattr(patience, "SECONDS", 0.1)
+    with closing(Processes(1, ())) as workers:
+        assert workers.submit(read_slowly, 10**9).exception() is None
+        assert str(workers.submit(read_slowly, 1000).exception()) == "hung"
 
 
 def test_an_error_keeps_its_type_and_says_where_it_was():

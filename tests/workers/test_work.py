@@ -22,7 +22,7 @@ from optimum_gaudi.inference.engine.rows import RowBatcher
 from optimum_gaudi.inference.engine.slots import SlotBatcher
 from optimum_gaudi.inference.pipelines import base
 from optimum_gaudi.inference.pipelines.ctc.decoding import Transcription
-from optimum_gaudi.workers import pool
+from optimum_gaudi.workers import patience
 
 from ..inference.test_engine import AUDIO, finish, online, transcriber, whisper  # noqa: F401
 from ..inference.test_transcriber import load
@@ -98,7 +98,7 @@ def test_weights_that_change_between_two_results_reach_the_workers(checkpoint):
 )
 def test_a_file_that_kills_its_worker_fails_alone(checkpoint, corpus, tmp_path, monkeypatch, place, fault, words):
     optimum_gaudi.transcribe(checkpoint, corpus, tmp_path / "all.jsonl", batch_size=1, workers=0)
-    monkeypatch.setattr(pool, "PATIENCE_SECONDS", 0.2 if fault is hang else 60)
+    monkeypatch.setattr(patience, "SECONDS", 0.2 if fault is hang else 60)
     fault_in(monkeypatch, Utterance, place, fault, lambda clip, *_: clip.id == "clip03")
     report = optimum_gaudi.transcribe(checkpoint, corpus, tmp_path / "a.jsonl", batch_size=1, workers=2)
     (failure,) = report["failed"]

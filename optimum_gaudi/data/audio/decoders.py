@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from ...errors import UsageError
+from ...workers.patience import allow_reading
 from .blocks import DAMAGED, Block, Repairs, UnreadAudioError, silence
 from .readers import FAULTS, readers_of
 from .tails import Content, Tail
@@ -89,8 +90,9 @@ class _Recording:
 def _readers_of(source: str | Content) -> tuple[Any, ...]:
     """Examining a file may read all of it, so the segments of a long one share the result."""
     if not isinstance(source, str):
+        allow_reading(len(source))
         return _examine(source, len(source))
-    status = os.stat(source)
+    allow_reading((status := os.stat(source)).st_size)
     if 0 <= time.time_ns() - status.st_ctime_ns < _CLOCK_TICK_NS:  # It could change again, and keep its times.
         return _examine(source, status.st_size)
     remembered = _of_large_files if status.st_size > _LARGE_FILE else _of_small_files

@@ -1,5 +1,6 @@
 """The loader of planned batches, which host workers make ahead of the steps."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -17,6 +18,7 @@ from ..hosts import host_pool, killed_its_worker
 from .loading import BucketSampler, Row, Slot, SpeechDataset
 
 Batch = dict[str, Any]
+_FEWEST_STEPS_EACH = 4  # Or a worker would not pay for its start.
 
 
 class BucketLoader(DataLoader[Any]):
@@ -77,7 +79,7 @@ class Feed(Sampler[Any]):
 
     def _batches(self, steps: Sequence[Sequence[Slot]]) -> Any:
         dataset = self._dataset
-        with closing(host_pool(min(self._workers, len(steps)), [dataset])) as pool:
+        with closing(host_pool(min(self._workers, math.ceil(len(steps) / _FEWEST_STEPS_EACH)), [dataset])) as pool:
 
             def submit(slots: Sequence[Slot]) -> Future[Any]:
                 seconds = len(slots) * slots[0].shape.samples / dataset.sampling_rate

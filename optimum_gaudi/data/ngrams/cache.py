@@ -34,7 +34,7 @@ def load_tables(file: Path) -> tuple[list[bytes], list[Any]] | None:
     with suppress(OSError, SafetensorError, KeyError):
         arrays = load_file(file)
         orders = range(len(arrays) // len(_COLUMNS))
-        tables = [[memoryview(arrays[f"{name}{order}"]) for name in _COLUMNS] for order in orders]
+        tables = [[arrays[f"{name}{order}"].data for name in _COLUMNS] for order in orders]
         with suppress(OSError):
             file.touch()
         return arrays["words"].tobytes().split(b"\n"), tables

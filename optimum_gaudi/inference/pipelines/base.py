@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from copy import copy
 from functools import lru_cache, partial
 from itertools import chain, islice
+from operator import length_hint
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ from ...data.rttm import Diarization, Turn
 from ...execution.runner import Runner
 from ...log import logger
 from ...models.frontend import Frontend
-from ...workers.cores import default_workers, own_cores
+from ...workers.cores import MOST_WORKERS, default_workers, own_cores
 from ...workers.pool import Pool
 from ..engine.core import Engine
 from ..engine.replicas import with_replicas
@@ -32,8 +33,8 @@ from .sources import ClipSource, ClipStream, Then
 
 Result = TypeVar("Result")
 _Self = TypeVar("_Self", bound="Pipeline[Any]")
-# A call with fewer clips is over before processes would pay for their start.
-_CLIPS_WORTH_PROCESSES = 32
+# In a call from Python, a process with fewer would not pay for its start. A job takes seconds to start in any case.
+_CLIPS_PER_PROCESS = 64
 _CPU_CORES_PER_HOST_WORKER = 16
 _UNREAD_BATCHES = 0.5  # What a clip counts as until its header is read.
 
@@ -116,8 +117,12 @@ class Pipeline(ABC, Generic[Result]):
         A job gives `then`, which runs on the host workers. What it returns has the result's `warnings`.
         """
         warn_once, by_channel = lru_cache(1024)(partial(logger.warning, "%s")), self.options.speakers == CHANNELS
-        is_many = not isinstance(clips, Sequence) or len(clips) >= (2 if then else _CLIPS_WORTH_PROCESSES)
-        with closing((self._run_by_channel if by_channel else self._run)(clips, then, is_many)) as outcomes:
+        count = length_hint(clips, _CLIPS_PER_PROCESS * MOST_WORKERS)
+        usual = min(default_workers(), count * (count > 1) if then else count // _CLIPS_PER_PROCESS)
+        workers = usual if self.workers is None else self.workers
+        if self.runner.backend.is_synchronous:  # The model needs the cores, and leaves the hosts little to do.
+            workers = math.ceil(workers / _CPU_CORES_PER_HOST_WORKER)
+        with closing((self._run_by_channel if by_channel else self._run)(clips, then, workers)) as outcomes:
             for outcome in outcomes:
                 for warning in getattr(outcome, "warnings", ()):
                     warn_once(warning)
@@ -126,7 +131,7 @@ class Pipeline(ABC, Generic[Result]):
     def hosts(self, workers: int, inherited: Sequence[object], readings: object) -> Pool:
         return host_pool(workers, [self, readings, *filter(None, inherited)], self._host_threads())
 
-    def _run_by_channel(self, clips: Iterable[Clip], then: Then | None, is_many: bool) -> Generator[Any, None, None]:
+    def _run_by_channel(self, clips: Iterable[Clip], then: Then | None, workers: int) -> Generator[Any, None, None]:
         groups = deque[tuple[Clip, Sequence[Clip]]]()
 
         def channels(clip: Clip) -> Sequence[Clip]:
@@ -137,7 +142,7 @@ class Pipeline(ABC, Generic[Result]):
             return groups[-1][1]
 
         parts = chain.from_iterable(map(channels, clips))
-        results = self._run(list(parts) if isinstance(clips, Sequence) else parts, None, is_many)
+        results = self._run(list(parts) if isinstance(clips, Sequence) else parts, None, workers)
         with closing(results):
             for first in results:
                 clip, group = groups.popleft()
@@ -150,7 +155,7 @@ class Pipeline(ABC, Generic[Result]):
                         result = AudioError(str(error))
                 yield result
 
-    def _run(self, clips: Iterable[Clip], then: Then | None, is_many: bool) -> Generator[Any, None, None]:
+    def _run(self, clips: Iterable[Clip], then: Then | None, workers: int) -> Generator[Any, None, None]:
         if self.measure is not None:
             self.measure(self, clips := list(clips))
         known = clips if isinstance(clips, Sequence) else None
@@ -159,9 +164,6 @@ class Pipeline(ABC, Generic[Result]):
             sources = (ClipSource(self, [clip], 0, then) for clip in clips)
         else:
             sources = (ClipSource(self, known, index, then) for index in range(len(known)))
-        workers = default_workers() * is_many if self.workers is None else self.workers
-        if self.runner.backend.is_synchronous:  # The model needs the cores, and leaves the hosts little to do.
-            workers = math.ceil(workers / _CPU_CORES_PER_HOST_WORKER)
         hosts = partial(self.hosts, workers if known is None else min(workers, len(known)), [known, then])
         with (
             with_replicas(self.batcher, self.runner, self.workers if self.is_divisible else 0, [self]) as batcher,

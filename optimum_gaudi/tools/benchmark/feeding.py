@@ -109,7 +109,7 @@ def _measure(
         run()
         ended, own, processes = time.perf_counter(), time.thread_time() - own, sum(os.times()[:4]) - sum(before[:4])
         paced = speed or _SHARE_OF_THE_HOST * audio / (ended - started)
-        run, free_from, cost = prepare(), device.first_launch, audio / paced / device.samples
+        run, cost = prepare(), audio / paced / device.samples
         device.start(cost)
         run()
     return {
@@ -121,7 +121,6 @@ def _measure(
         "cores": (speed or _A_CARD) * processes / audio,
         "paced_speed": paced,
         "idle_share": device.idle_share,
-        "lead_seconds": free_from - started,
     }
 
 

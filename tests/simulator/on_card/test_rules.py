@@ -6,8 +6,11 @@ import gc
 import random
 
 import numpy as np
+from contextlib import closing
+
 import pytest
 import torch
+from optimum_gaudi.workers.pool import Processes
 import torch.nn.functional as F
 from habana_frameworks.torch import core, hpu
 from habana_frameworks.torch.hpex.kernels import CTCLoss, FusedSDPA
@@ -442,3 +445,12 @@ def test_a_compiled_write_to_an_input_copies_all_of_it_but_for_index_copy():
         with watch() as seen:
             torch.compile(write, backend="hpu_backend")(ones(length, 3), ints([1]), ones(1, 3))
         assert seen["elements copied back"] == copied
+
+
+def test_a_fork_may_not_use_the_card():
+    def use():
+        return (tensor + 1).cpu()
+
+    tensor = torch.ones(2, device="hpu")
+    with closing(Processes(1, [use])) as workers:
+        assert "belongs to the process" in str(workers.submit(use).exception())
