@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import os
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -53,9 +52,9 @@ class Card:
             self.unverified(f"{what} during capture would be frozen into the graph")
 
     def enqueue(self, signature):
+        """Lazy mode compiles one recipe per sequence of operations and shapes; eager mode one per operation."""
         if vars(self).setdefault("owner", os.getpid()) != os.getpid():
             raise DocumentedError("The card belongs to the process that took it, and this is a fork of that")
-        """Lazy mode compiles one recipe per sequence of operations and shapes; eager mode one per operation."""
         self.initialized = True
         self.queue.append(signature)
         if not is_lazy():
