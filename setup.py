@@ -7,9 +7,11 @@ HERE = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "optimum_gaudi" / "version.py").read_text())
 EXTRAS = {
     "datasets": ["datasets>=3"],
+    "dask": ["distributed>=2025.1"],
     "kenlm": ["flashlight-text; python_version < '3.13' and platform_machine == 'x86_64'"],
     "lora": ["peft>=0.15"],
     "plot": ["matplotlib"],
+    "s3": ["s3fs"],
     "serve": ["fastapi>=0.115", "langcodes>=3.4", "prometheus-client", "python-multipart>=0.0.18", "uvicorn>=0.30"],
     "tensorboard": ["tensorboard"],
 }
@@ -18,11 +20,16 @@ TEST = [
     "charset-normalizer",  # Earlier releases need it, and tests run them from the history.
     "httpx2",
     "hypothesis",
+    "lhotse",
+    "moto[s3]",
+    "flask",  # For moto's server, as is the next.
+    "flask-cors",
     "openai",
     "praat-parselmouth",
     "pytest",
     "pytest-xdist",
     "scipy",
+    "webdataset",
 ]
 
 setup(
@@ -40,8 +47,10 @@ setup(
         "transformers>=4.55",
         "accelerate>=1.7",
         "av>=17",
+        "braceexpand",
         "chardet>=7.8",
         "filelock>=3.21",
+        "fsspec>=2024.2",
         "huggingface_hub",
         "jiwer>=4",
         "numpy>=1.23",

@@ -63,9 +63,9 @@ def append_durably(path: Path, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """All or nothing. A link at `path` is replaced, not followed. So is the draft that a killed run left."""
-    draft = path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.draft")
+def replace_file(path: Path, content: bytes, writer: str = "") -> None:
+    """All or nothing. A link at `path` is replaced, not followed. So is the draft that this `writer` left if killed."""
+    draft = path.with_name(f".{hashlib.sha256(os.fsencode(path.name + writer)).hexdigest()[:16]}.draft")
     try:
         draft.unlink(missing_ok=True)
         append_durably(draft, content)

@@ -45,6 +45,10 @@ class Backend:
         """Those that compute as the generation `target` does: by default this card's, else Gaudi 2."""
         return Fp8Kernels(target or "gaudi2")
 
+    def environments(self) -> list[dict[str, str]]:
+        """For each such device of this machine, the variables that give it to a new process. None is taken for this."""
+        return [{}]
+
     def set_dynamic_shapes(self, enabled: bool) -> None:
         """Let the device's compiler generalise over shapes, where it can."""
 

@@ -10,7 +10,7 @@ from importlib import import_module
 
 from ..errors import UsageError
 from ..version import __version__
-from . import benchmark, calibrate, check, doctor, evaluate, finetune, jobs, serve, subtitles
+from . import benchmark, calibrate, check, doctor, evaluate, finetune, jobs, merge, serve, subtitles
 from .parser import Parser, add_bridge_flags, apply_bridge_flags
 from .training_help import main_flags
 
@@ -46,6 +46,7 @@ def _run(argv: list[str], is_the_process: bool) -> int:
         subtitles.add_command,
         jobs.add_classify,
         jobs.add_embed,
+        merge.add_command,
         calibrate.add_command,
         check.add_command,
         doctor.add_command,

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..errors import some_of
 from ..printable import printable
-from .corpus import DATA_HELP, add_corpus_flags
+from .corpus import STREAMS_HELP, add_corpus_flags
+from .launcher import add_store_flag
 from .parser import Parser
 
 _EXAMPLES = 5
@@ -15,7 +16,7 @@ _EXAMPLES = 5
 
 def add_command(commands: Any) -> Parser:
     parser = commands.add_parser("check", help="what is wrong with a corpus, and how it would be batched")
-    parser.add_argument("data", metavar="DATA", help=DATA_HELP)
+    parser.add_argument("data", metavar="DATA", help=STREAMS_HELP)
     parser.flag("model", help="also check the text against this checkpoint's vocabulary and frame rate")
     parser.flag(
         "command",
@@ -33,6 +34,7 @@ def add_command(commands: Any) -> Parser:
     parser.flag("max_duration_in_seconds", type=float, metavar="S", help="as for finetune; default: 40, for Whisper 30")
     parser.flag("max_length_seconds", type=float, metavar="S", help="as for train-classifier; default: 20")
     parser.flag("json", action="store_true", help="print one JSON object, which lists every problem")
+    add_store_flag(parser)
     parser.set_defaults(run=_run)
     return parser
 

@@ -6,6 +6,7 @@ from typing import Any
 from .parser import Parser
 
 DATA_HELP = "a corpus folder, a manifest, or a name on the Hugging Face Hub"
+STREAMS_HELP = f"{DATA_HELP}; or tar shards, or a URL"
 
 
 EACH = "each"

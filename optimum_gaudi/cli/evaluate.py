@@ -7,17 +7,17 @@ from typing import Any
 
 from ..inference.options import TEXT
 from ..printable import printable
-from .corpus import DATA_HELP, add_corpus_flags
-from .launcher import shared
+from .corpus import STREAMS_HELP, add_corpus_flags
+from .launcher import add_spreading_flags, shared
 from .model_flags import add_model_flags, keywords_of
-from .parser import Parser, path_of
+from .parser import Parser
 
 _SPEED = "{audio_seconds:.1f} s of audio at {rtfx:.1f} times real time; {shapes} shapes, {padding:.1%} padding"
 
 
 def add_command(commands: Any) -> Parser:
     parser = commands.add_parser("evaluate", help="error rates on a corpus, or a classifier's accuracy")
-    parser.add_argument("data", metavar="DATA", help=DATA_HELP)
+    parser.add_argument("data", metavar="DATA", help=STREAMS_HELP)
     add_model_flags(parser, TEXT, "; repeat it to compare models")
     parser.flag("split", help="a split, several joined with +, or all; default: test, else validation, else all")
     add_corpus_flags(parser, with_text=True)
@@ -30,27 +30,33 @@ def add_command(commands: Any) -> Parser:
     parser.flag(
         "worst", type=int, default=5, metavar="N", help="show the N clips with most errors, or confusions; default: 5"
     )
-    parser.flag("output", type=path_of, metavar="FILE", help="write each clip's result to this .csv or .jsonl file")
+    parser.flag("output", metavar="FILE", help="write each clip's result to this .csv or .jsonl file")
     parser.flag("overwrite", action="store_true", help="replace that file, instead of going on with it")
     parser.flag(
         "tune_lm", action="store_true", help="find the best --lm_weight and --word_bonus, on the validation split"
     )
     parser.flag("json", action="store_true", help="print the result as one JSON object")
+    add_spreading_flags(parser)
     parser.set_defaults(run=shared(_evaluate))
     return parser
 
 
-def _evaluate(options: argparse.Namespace, crew: Any) -> int:
+def _evaluate(options: argparse.Namespace, ranks: Any) -> int:
     from ..jobs.evaluation import evaluate
 
     as_json = (keywords := keywords_of(options)).pop("json")
-    result = evaluate(options.model, crew=crew, **keywords)
+    result = evaluate(options.model, ranks=ranks, **keywords)
+    if "split" in result:  # A shard has no scores.
+        show_scores(result, as_json, options.worst)
+    return int(bool(result["failed"]))
+
+
+def show_scores(result: dict[str, Any], as_json: bool, worst: int) -> None:
     if "accuracy" in result:
-        lines = _accuracy(result, options.worst)
+        lines = _accuracy(result, worst)
     else:
         lines = _side_by_side(result) if "models" in result else _as_text(result)
     print(json.dumps(result) if as_json else "\n".join(map(printable, lines)))
-    return int(bool(result["failed"]))
 
 
 def _speed(result: dict[str, Any]) -> str:

@@ -6,18 +6,18 @@ from typing import Any
 
 from ..inference.options import ALIGN, TEXT, VECTORS, CueOptions
 from .corpus import add_corpus_flags
-from .launcher import shared
+from .launcher import add_spreading_flags, shared
 from .model_flags import add_flags, add_model_flags, keywords_of, sole_model
-from .parser import Parser, path_of
+from .parser import Parser
 
 _FILE_OR_FOLDER = "a folder, or a file that ends in a format's name; default: standard output"
-_AUDIO = "an audio or video file, a folder, a corpus, or - for standard input"
+_AUDIO = "an audio or video file, a folder, a corpus or tar shards, by path or URL; or - for standard input"
 
 
 def add_transcribe(commands: Any) -> Parser:
     parser = _add_job(commands, "transcribe", "turn audio files, folders or a corpus into text", TEXT)
     parser.flag("format", choices=["txt", "jsonl", "srt", "vtt"], help="default: as --output ends, else txt")
-    parser.flag("output", type=path_of, help=_FILE_OR_FOLDER)
+    parser.flag("output", help=_FILE_OR_FOLDER)
     add_flags(parser, TEXT, CueOptions)
     return _with_reading(parser)
 
@@ -27,8 +27,8 @@ def add_align(commands: Any) -> Parser:
     parser = _add_job(commands, "align", "find when each word of a known transcript is said", [ALIGN], inputs)
     formats = ["jsonl", "srt", "vtt", "textgrid", "ctm"]
     parser.flag("format", type=str.lower, choices=formats, help="default: as --output ends, else jsonl")
-    parser.flag("output", type=path_of, help=_FILE_OR_FOLDER)
-    parser.flag("cut", type=path_of, metavar="DIR", help="also write sentence-sized clips, as a corpus for finetune")
+    parser.flag("output", help=_FILE_OR_FOLDER)
+    parser.flag("cut", metavar="DIR", help="also write sentence-sized clips, as a corpus for finetune")
     add_flags(parser, TEXT, CueOptions)
     return _with_reading(parser, with_text=True)
 
@@ -37,7 +37,7 @@ def add_classify(commands: Any) -> Parser:
     parser = _add_job(commands, "classify", "give each clip its likeliest labels, with scores", [VECTORS])
     parser.flag("top_k", type=int, default=5, metavar="N", help="labels per clip; default: 5")
     parser.flag("format", choices=["txt", "jsonl"], help="default: as --output ends, else txt")
-    parser.flag("output", type=path_of, help=_FILE_OR_FOLDER)
+    parser.flag("output", help=_FILE_OR_FOLDER)
     return _with_reading(parser)
 
 
@@ -52,7 +52,6 @@ def add_embed(commands: Any) -> Parser:
     parser.flag("pool", choices=["mean", "none"], help="none keeps every frame; default: mean")
     parser.flag(
         "output",
-        type=path_of,
         default="embeddings",
         metavar="DIR",
         help="gets a .npy file per clip and index.jsonl; default: embeddings",
@@ -72,11 +71,12 @@ def _with_reading(parser: Parser, with_text: bool = False) -> Parser:
     parser.flag("overwrite", action="store_true", help="replace earlier results, instead of skipping finished work")
     parser.flag("split", help="only this split of a corpus, or several joined with +")
     add_corpus_flags(parser, with_text)
+    add_spreading_flags(parser)
     return parser
 
 
-def _run(options: argparse.Namespace, crew: Any) -> int:
+def _run(options: argparse.Namespace, ranks: Any) -> int:
     from ..jobs import commands
 
-    summary = getattr(commands, options.command)(sole_model(options), crew=crew, **keywords_of(options))
+    summary = getattr(commands, options.command)(sole_model(options), ranks=ranks, **keywords_of(options))
     return int(bool(summary["failed"] or summary["outdated"]))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from operator import methodcaller
 from typing import Any
 
-from ..checkpoints import Checkpoint
 from ..data.corpora.corpus import ReadOptions
 from ..data.utterance import Utterance
 from ..errors import UsageError, some_of
@@ -17,18 +16,26 @@ from .error_rates import Row, Run
 
 
 class Accuracy:
-    def __init__(self, models: Sequence[Any], reading: ReadOptions, normalization: Any, tunes: bool) -> None:
+    def __init__(self, jobs: Sequence[Job], classes: Sequence[str]) -> None:
+        self._model_name, self._known = jobs[0].model_name, classes
+
+    @staticmethod
+    def plan(models: Sequence[Any], reading: ReadOptions, normalization: Any, tunes: bool) -> tuple[list[Job], Row]:
+        """The jobs and the other arguments."""
         if len(models) > 1:
             raise UsageError("Classifiers are scored one at a time. Give one --model.")
         given = {"normalization": normalization, "text_column_name": reading.text_column, "tune_lm": tunes}
         for name in filter(given.get, given):
             raise UsageError(f"--{name} does not apply to a classifier. Drop it.")
-        self._checkpoint = models[0].checkpoint
-        self.jobs = [Job.of(models[0], VECTORS, methodcaller("classifier", 1), "label", job="evaluate")]
+        classes = [str(label) for label in models[0].checkpoint.config().id2label.values()]
+        return [Job.of(models[0], VECTORS, methodcaller("classifier", 1), "label", job="evaluate")], {
+            "classes": classes
+        }
 
     def prepare(self, clips: Sequence[Utterance]) -> None:
         """Refuses labels that the model cannot give, before it runs."""
-        self._classes = _classes_of({clip.label for clip in clips if clip.label is not None}, self._checkpoint)
+        labels = {clip.label for clip in clips if clip.label is not None}
+        self._classes = _classes_of(labels, self._model_name, self._known)
 
     def summarize(self, pipeline: Any, clip: Utterance, labels: Labels) -> Row:
         ((label, score),) = labels.scores.items()
@@ -56,9 +63,8 @@ class Accuracy:
         }, rows
 
 
-def _classes_of(labels: set[str], checkpoint: Checkpoint) -> dict[str, str]:
+def _classes_of(labels: set[str], name: str, known: Sequence[str]) -> dict[str, str]:
     """Each as the model spells it, where only its letter case differs."""
-    name, known = checkpoint.name, [str(label) for label in checkpoint.config().id2label.values()]
     by_case = {label.casefold(): label for label in known}
     classes = {label: label if label in known else by_case.get(label.casefold(), label) for label in labels}
     if unknown := sorted(set(classes.values()) - set(known)):

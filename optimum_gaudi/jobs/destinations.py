@@ -4,7 +4,8 @@ import io
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,13 +29,24 @@ _OTHER_FORMATS = re.compile(
     r"(nd)?json|[ct]sv|xlsx?|docx?|pdf|md|html?|xml|ya?ml|text|log|ass|ssa|sub|lrc|ctm|textgrid"
 )
 _INDEX, _INDEX_FORMAT = "index.jsonl", 1
+_IS_LOOKING = ContextVar("is_looking", default=False)
+
+
+@contextmanager
+def only_looking() -> Iterator[None]:
+    """Inside, outputs are opened without their locks, to see what they lack. They must not be started."""
+    token = _IS_LOOKING.set(True)
+    try:
+        yield
+    finally:
+        _IS_LOOKING.reset(token)
 
 
 @contextmanager
 def locked(folder: Path, name: str, place: Path, flag: str = "--output") -> Iterator[Path]:
     """Holds the lock of the output `name` in `folder`, and gives the path of its journal."""
     check_writable_folder(folder, flag)
-    with sole_writer(folder / f".{name}.lock", place):
+    with nullcontext() if _IS_LOOKING.get() else sole_writer(folder / f".{name}.lock", place):
         yield folder / f".{name}.journal"
 
 
@@ -90,8 +102,13 @@ def open_formatted(
             yield Lines(clips, own, file, render) if has_lines else Files(clips, own, file, render, "")
 
 
+def check_array_folder(folder: Path | None) -> None:
+    if folder is None or (folder.suffix.lower() in (".npy", ".npz", ".jsonl") and not folder.is_dir()):
+        raise UsageError(f"--output is {folder or 'missing'}, but each clip gets a file of its own. Name a folder.")
+
+
 @contextmanager
-def open_arrays(folder: Path, clips: Sequence[Utterance], settings: Settings, overwrite: bool) -> Iterator[Output]:
+def open_arrays(folder: Any, clips: Sequence[Utterance], settings: Settings, overwrite: bool) -> Iterator[Output]:
     """An array file per clip, and their index. Each has a journal, so either is made again when it is missing."""
 
     def as_npy(clip: Utterance, name: str | None, result: Any) -> bytes:
@@ -102,8 +119,6 @@ def open_arrays(folder: Path, clips: Sequence[Utterance], settings: Settings, ov
         row = {"duration": result.duration, "file": arrays.file_of(clip).name, "shape": result.array.shape}
         return json_line(clip, name, row | {"format": _INDEX_FORMAT, "warnings": result.warnings})
 
-    if folder.suffix.lower() in (".npy", ".npz", ".jsonl") and not folder.is_dir():
-        raise UsageError(f"--output is {folder}, but each clip gets a file of its own. Name a folder.")
     with locked(folder, "npy", folder) as journal:
         clips = distinct(clips)
         index = Lines(clips, _journal_of(folder / _INDEX, settings, clips, overwrite), folder / _INDEX, as_line)

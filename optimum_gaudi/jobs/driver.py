@@ -1,10 +1,11 @@
 """The one driver behind `transcribe`, `evaluate`, `align`, `classify` and `embed`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from tqdm.auto import tqdm
 
@@ -12,11 +13,13 @@ from ..data.audio.decoders import AudioError
 from ..data.corpora.screening import Finding, refuse_if_mostly_unreadable, unreadable, without
 from ..data.utterance import Utterance
 from ..errors import UsageError, first_line, some_of
+from ..inference.engine.request import Usage
 from ..inference.loading import Model
+from ..inference.options import RunOptions
 from ..inference.pipelines.base import Pipeline
+from ..inference.pipelines.sources import Then
 from ..log import logger
 from ..workers.cores import default_workers
-from .crew import Crew, SharedRun
 from .outputs import Output
 from .settings import Settings
 from .writer import Writer
@@ -28,12 +31,12 @@ _NAMES = {"text": "transcript", "label": "label"}
 class Job:
     model_name: str
     load: Callable[[Mapping[str, Any]], Pipeline[Any]]
-    """It is given the options that a resumed job keeps from its journal. Other processes get it pickled."""
+    """It is given the options that a resumed job keeps from its journal. Dask's workers get it pickled."""
     needs: Literal["text", "label"] | None = None
     """What each clip must have."""
     settings: Settings | None = None
     """None for a model that is loaded already, whose work no journal can vouch for."""
-    workers: int | None = None
+    run: RunOptions = field(default_factory=RunOptions)
 
     @classmethod
     def of(cls, model: Model, kind: str, load: Callable[[Model], Any], needs: Any, **own: Any) -> "Job":
@@ -41,7 +44,7 @@ class Job:
         options = model.located_options(kind).resolved(kind)
         settings = Settings.of(model, options, kind, needs == "text", own)
         model = replace(model, options=replace(options, lm=model.options.lm))
-        return cls(model.checkpoint.name, partial(_load, model, load), needs, settings, model.run.workers)
+        return cls(model.checkpoint.name, partial(_load, model, load), needs, settings, model.run)
 
 
 def _load(model: Model, load: Callable[[Model], Any], kept: Mapping[str, Any]) -> Any:
@@ -64,18 +67,43 @@ class Outcome:
         self.failures.append(finding)
 
 
-def drive(job: Job, output: Output, crew: Crew | None = None, failed: Sequence[Finding] = ()) -> Outcome:
+class Run(Protocol):
+    """Where a job's results come from."""
+
+    pipeline: Any
+    usage: Usage
+    seconds: float
+    """After `results`: the time that they took, without loading and warm-up."""
+
+    def results(self, clips: Sequence[Utterance], then: Then) -> Generator[Any, None, None]:
+        """For each clip, its AudioError or what `then` makes of its result."""
+
+
+class ModelRun:
+    def __init__(self, pipeline: Pipeline[Any]) -> None:
+        self.pipeline, self.usage, self.seconds = pipeline, Usage(), 0.0
+
+    def results(self, clips: Iterable[Utterance], then: Then) -> Generator[Any, None, None]:
+        with self.pipeline.runner.exclusive():
+            yield from self.pipeline.run(clips, then)
+            self.usage = self.pipeline.batcher.usage
+            self.seconds = time.perf_counter() - self.usage.started
+        logger.info("The device waited %.1f s of %.1f s for audio.", self.usage.waited, self.seconds)
+
+
+def drive(job: Job, output: Output, stored: Run | None = None, failed: Sequence[Finding] = ()) -> Outcome:
     """Writes what `output` lacks, in input order. A bad clip is reported, and the rest go on.
 
-    The clips that have `failed` for an earlier job are passed over.
+    With `stored` results no model runs. The clips that have `failed` for an earlier job are passed over.
     """
     outcome, clips = Outcome(warnings=output.earlier_warnings()), without(output.todo, failed)
     if (finished := len(output.clips) - len(output.todo) - len(output.spared)) > 0:
         logger.info("Skipping %d of %d clips, which %s already holds.", finished, len(output.clips), output.place)
     if outcome.warnings:
         logger.warning("Warnings on those: %d, such as: %s", len(outcome.warnings), outcome.warnings[0])
-    clips = _screened(clips, job, outcome, is_all=len(clips) == len(output.clips))
-    run = (crew or Crew()).share(job.model_name, partial(job.load, output.kept_options), clips) if clips else None
+    if stored is None:
+        clips = _screened(clips, job, outcome, is_all=len(clips) == len(output.clips))
+    run = (stored or ModelRun(job.load(output.kept_options))) if clips else None
     try:
         output.start(run and run.pipeline)
         try:
@@ -108,16 +136,21 @@ def drive(job: Job, output: Output, crew: Crew | None = None, failed: Sequence[F
 
 def _screened(clips: list[Utterance], job: Job, outcome: Outcome, is_all: bool) -> list[Utterance]:
     """Reads every header, so that a mistake shows before the model is loaded."""
-    needs, workers = job.needs, job.workers
+    needs, workers = job.needs, job.run.workers
     found = unreadable(clips, default_workers() * (len(clips) > 1) if workers is None else workers)
     if is_all:
         refuse_if_mostly_unreadable(clips, found, share=1)
     for clip in without(clips, found):
-        if needs and getattr(clip, needs) is None:
-            found.append(Finding(clip, f"without a {needs}", f"{clip.audio} has no {_NAMES[needs]}. Add one."))
+        found += filter(None, [lacking(clip, needs)])
     for finding in found:
         outcome.fail(finding)
     return without(clips, found)
+
+
+def lacking(clip: Utterance, needs: str | None) -> Finding | None:
+    if needs and getattr(clip, needs) is None:
+        return Finding(clip, f"without a {needs}", f"{clip.audio} has no {_NAMES[needs]}. Add one.")
+    return None
 
 
 class _Prepared(NamedTuple):
@@ -135,36 +168,32 @@ def _prepare(output: Output, clip: Utterance, result: Any) -> _Prepared:
     return _Prepared(output.prepare(clip, result), result.duration, result.warnings, skipped, has_text)
 
 
-def _write_all(clips: Sequence[Utterance], run: SharedRun, output: Output, outcome: Outcome) -> None:
+def _write_all(clips: Sequence[Utterance], run: Run, output: Output, outcome: Outcome) -> None:
     skipped, silent = 0.0, []
     with (
         tqdm(total=len(clips), unit="clip", leave=False, disable=None) as bar,
         Writer(output) as writer,
-        closing(run.results(partial(_prepare, output))) as results,
+        closing(run.results(clips, partial(_prepare, output))) as results,
     ):
         for clip, result in zip(clips, results, strict=True):
             bar.update()
             if isinstance(result, AudioError):
-                outcome.fail(Finding(clip, "unreadable", str(result)))
+                outcome.fail(Finding(clip, getattr(result, "problem", "unreadable"), str(result)))
                 continue
             writer.put(clip, result.content)
             outcome.written, outcome.audio_seconds = outcome.written + 1, outcome.audio_seconds + result.duration
             outcome.warnings += result.warnings
             skipped += result.skipped
             silent += [clip.id] if result.skipped and not result.has_text else []
-    logger.info(
-        "The device waited %.1f s of %.1f s for audio, and %.1f s for writing.",
-        run.usage.waited,
-        run.seconds,
-        writer.waited,
-    )
+    if writer.waited:
+        logger.info("The job waited %.1f s for its output to be written.", writer.waited)
     if skipped:
         logger.info("%.1f s of %.1f s held no speech, and were skipped.", skipped, outcome.audio_seconds)
     if silent:
         logger.warning("No speech was found in %s. If there is some, add --no_vad --temperature 0.", some_of(silent))
     usage, counts = run.usage, run.usage.counts
     outcome.speed = {
-        "rtfx": outcome.audio_seconds / run.seconds,
+        "rtfx": outcome.audio_seconds / run.seconds if run.seconds else None,
         "padding": 1 - usage.real_samples / usage.samples if usage.samples else 0.0,
         "shapes": len(usage.shapes),
         "busy_slots": counts.busy_slot_steps / counts.slot_steps if counts.reads and counts.slot_steps else None,

@@ -11,6 +11,7 @@ from ..data.text.scoring import NORMALIZATIONS, Normalization, Score, totals
 from ..data.utterance import Utterance
 from ..errors import UsageError
 from ..inference.loading import Model
+from ..inference.options import RunOptions
 from ..inference.pipelines.ctc.search.tuning import Weights, best_weights
 from ..log import logger
 from .comparison import CONFIDENCE, difference
@@ -23,10 +24,14 @@ Run = tuple[Collected, Outcome]
 
 
 class ErrorRates:
-    def __init__(self, models: Sequence[Any], reading: ReadOptions, normalization: Any, tunes: bool) -> None:
-        """Each of `models` is a `Model` or a pipeline. With `tunes`, the language model gets the best weights."""
-        self._name, self._tunes = normalization or "standard", tunes
-        if self._name not in NORMALIZATIONS:
+    def __init__(self, jobs: Sequence[Job], normalization: str, tunes: bool) -> None:
+        """With `tunes`, the language model gets the best weights."""
+        self.jobs, self._name, self._tunes = jobs, normalization, tunes
+
+    @staticmethod
+    def plan(models: Sequence[Any], reading: ReadOptions, normalization: Any, tunes: bool) -> tuple[list[Job], Row]:
+        """The jobs and the other arguments. Each of `models` is a `Model` or a pipeline."""
+        if (name := normalization or "standard") not in NORMALIZATIONS:
             raise UsageError(f"Unknown normalization {normalization!r}. Choose {' or '.join(NORMALIZATIONS)}.")
         if reading.label_column is not None:
             raise UsageError("--label_column_name does not apply to a model that transcribes. Drop it.")
@@ -35,8 +40,8 @@ class ErrorRates:
         for model in (each for each in models[1:] if isinstance(each, Model)):
             if file := model.precision(model.recognizer_kind).config.file:
                 raise UsageError(f"QUANT_CONFIG's {file} is for one model. Give one --model, or unset it.")
-        own = {"job": "evaluate", "normalization": self._name, "number of models": len(models), "tune_lm": tunes}
-        self.jobs = [self._job(model, own) for model in models]
+        own = {"job": "evaluate", "normalization": name, "number of models": len(models), "tune_lm": tunes}
+        return [_job(model, own) for model in models], {"normalization": name, "tunes": tunes}
 
     def prepare(self, clips: Sequence[Utterance]) -> None:
         names = [job.model_name for job in self.jobs]
@@ -77,13 +82,6 @@ class ErrorRates:
             "confidence": CONFIDENCE,
         }, rows
 
-    def _job(self, model: Any, own: Row) -> Job:
-        if isinstance(model, Model):
-            load = Model.emitter if self._tunes else Model.recognizer
-            return Job.of(model, model.recognizer_kind, load, "text", **own)
-        name = model.runner.model.name_or_path or type(model.runner.model).__name__
-        return Job(name, lambda _: model, "text", workers=model.workers)
-
     def _scores(self, clips: Sequence[Utterance], results: Sequence[Row]) -> list[Score]:
         pairs = zip(clips, results, strict=True)
         return [Score.of(c.text or "", x["text"], "", self._normalize, c.language or x["language"]) for c, x in pairs]
@@ -106,6 +104,15 @@ class ErrorRates:
         seconds = outcome.audio_seconds / outcome.speed["rtfx"] + time.perf_counter() - started
         tried = [dict(zip(names, weights, strict=True), wer=wer) for weights, wer in trials.items()]
         return results, dict(zip(names, best, strict=True), trials=tried, rtfx=outcome.audio_seconds / seconds)
+
+
+def _job(model: Any, own: Row) -> Job:
+    if isinstance(model, Model):
+        return Job.of(
+            model, model.recognizer_kind, Model.emitter if own["tune_lm"] else Model.recognizer, "text", **own
+        )
+    name = model.runner.model.name_or_path or type(model.runner.model).__name__
+    return Job(name, lambda _: model, "text", run=RunOptions(workers=model.workers))
 
 
 def _summary(pipeline: Any, clip: Utterance, transcript: Any) -> Row:

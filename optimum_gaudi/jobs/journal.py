@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.identity import digest_of_all
-from ..data.corpora.inputs import Names
 from ..data.corpora.layouts.own_outputs import digest_of
+from ..data.corpora.names import Names
 from ..data.utterance import Utterance
 from ..errors import UsageError
 from ..files import append_durably, encoded, refuse_to_overwrite, replace_file
 from ..log import logger
 from ..version import __version__
 from .settings import Settings, upgraded
-from .sources import Digests, part_of, place_of, version_of
+from .sources import part_of, place_of, version_of
 
 _FORMAT = 3
 ONE_CLIP, MANY_CLIPS = "one clip", "a line per clip"
@@ -52,7 +51,7 @@ class Journal:
     """
 
     def __init__(self, path: Path, settings: Settings, clips: Sequence[Utterance], overwrite: bool) -> None:
-        self.path, self.overwrites, self._settings, self._digests = path, overwrite, settings, Digests()
+        self.path, self.overwrites, self._settings, self._digests = path, overwrite, settings, settings.digests
         self._folders = dict[str, str | None]()
         """Those of the audio, as seen from here."""
         header, *rows = _read(path) or [{}]
@@ -61,7 +60,7 @@ class Journal:
         self.kept_options: dict[str, Any] = {}
         """Those whose default has changed since the job began, with their values then."""
         try:
-            self._model = self._model_now(header.get("model", {}))
+            self._model = settings.model_now(header.get("model", {}))
             difference = self._difference(header, clips) if header else None
             entries = [self._upgraded(row) if header["format"] == 1 else Entry(**row) for row in rows if "name" in row]
             self._together = int(next((row["together"] for row in reversed(rows) if "together" in row), 1))
@@ -154,13 +153,6 @@ class Journal:
             with suppress(ValueError):  # On another drive.
                 self._folders[folder] = Path(os.path.relpath(folder or ".", self.path.parent)).as_posix()
         return (seen := self._folders[folder]) and f"{seen}/{name}".removeprefix("./")
-
-    def _model_now(self, before: Mapping[str, Any]) -> dict[str, Any]:
-        for path, (*version, digest) in before.get("files", {}).items():
-            self._digests.remember(path, version, digest)
-        paths = map(os.path.abspath, self._settings.checkpoint.files(self._settings.values.get("language")))
-        files: dict[str, Any] = {path: [*(version_of(path) or ()), self._digests.of(path) or ""] for path in paths}
-        return {"digest": digest_of_all([each[-1] for each in files.values()]), "files": files}
 
     def _difference(self, header: Mapping[str, Any], clips: Sequence[Utterance]) -> str | None:
         if header["format"] > _FORMAT:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..data.corpora.inputs import distinct_names, wanted_names
 from ..data.corpora.layouts.own_outputs import digest_of
+from ..data.corpora.names import distinct_names, wanted_names
 from ..data.utterance import Utterance
 from ..errors import UsageError
 from ..files import append_durably, encoded, refuse_to_overwrite, replace_file, replace_files

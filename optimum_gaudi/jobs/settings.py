@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +17,23 @@ from ..errors import UsageError
 from ..execution.precision_choice import FLOATING_POINT
 from ..inference.loading import Model
 from ..inference.options import ALIGN, CHANNELS, DecodingOptions
+from .sources import Digests, version_of
 
 
 @dataclass(frozen=True)
 class Settings:
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | None
+    """None in a merge, which has only what the shards noted of it, as `model`."""
     values: Mapping[str, Any]
     """Those that are really used, as JSON has them."""
     defaults: Sequence[str]
     """The names of those that the user did not choose."""
     reads_text: bool
     diarization: Diarization | None
+    model: Mapping[str, Any] | None = None
+    text_digests: Mapping[int, str | None] | None = None
+    """In a merge, by each clip's `id()`."""
+    digests: Digests = field(default_factory=Digests, compare=False)
 
     @classmethod
     def of(cls, model: Model, used: DecodingOptions, kind: str, reads_text: bool, own: Any) -> "Settings":
@@ -45,12 +51,24 @@ class Settings:
 
     def text_digest(self, clip: Utterance) -> str | None:
         """Of what a clip's result depends on beside its audio: its transcript, and its speakers' turns."""
+        if self.text_digests is not None:
+            return self.text_digests[id(clip)]
         parts = [ascii(clip.text), *map(ascii, clip.script)] if self.reads_text else []
         with suppress(AudioError):  # The clip will fail.
             parts += (
                 [ascii(self.diarization.turns_of(clip.id, str(clip.audio), clip.offset))] if self.diarization else []
             )
         return digest_of_all(parts) if parts else None
+
+    def model_now(self, before: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The digests of its files. Those that are as they were `before` are not read."""
+        if self.checkpoint is None:
+            return self.model or {}
+        for path, (*version, digest) in before.get("files", {}).items():
+            self.digests.remember(path, version, digest)
+        paths = map(os.path.abspath, self.checkpoint.files(self.values.get("language")))
+        files: dict[str, Any] = {path: [*(version_of(path) or ()), self.digests.of(path) or ""] for path in paths}
+        return {"digest": digest_of_all([each[-1] for each in files.values()]), "files": files}
 
     def including(self, **more: Any) -> "Settings":
         return replace(self, values={**self.values, **more})

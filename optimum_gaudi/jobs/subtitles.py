@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..data.corpora.inputs import Names
+from ..data.corpora.names import Names
 from ..data.rttm import Diarization
 from ..data.text.files import read_lines
 from ..errors import UsageError, first_line

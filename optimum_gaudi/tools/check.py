@@ -12,7 +12,8 @@ import numpy as np
 from ..checkpoints import Checkpoint
 from ..data.batching.buckets import BucketPlan
 from ..data.corpora import screening
-from ..data.corpora.corpus import NoCorpusError
+from ..data.corpora.corpus import NoCorpusError, ReadOptions
+from ..data.corpora.one_pass import decoded_in_one_pass
 from ..data.corpora.screening import Finding, without
 from ..data.text.vocabulary import LabelEncoder
 from ..data.utterance import Utterance
@@ -35,6 +36,10 @@ def check(flags: Any) -> dict[str, Any]:
     if flags.batch_seconds is not None and not 0 < flags.batch_seconds < math.inf:
         raise UsageError(f"--batch_seconds is {flags.batch_seconds}. Give a positive number of seconds.")
     checkpoint = None if flags.model is None else Checkpoint(flags.model)
+    needs = {"pretrain": None, "train-classifier": "label"}.get(flags.command_to_check, "text")
+    options = ReadOptions.of_flags(dict(vars(flags)), "label" if flags.label_column_name else needs)
+    decoded = decoded_in_one_pass(flags.data, options, flags.allowed_stores or (), default_workers())
+    flags = SimpleNamespace(**vars(flags) | {"data": decoded.corpus}) if decoded else flags
     command, recipe, clips = _recipe_that_fits(flags, checkpoint)
     corpus, frontend, workers = recipe.corpus, recipe.frontend, default_workers()
 
@@ -45,7 +50,11 @@ def check(flags: Any) -> dict[str, Any]:
     usable = without(readable, findings)
     findings += screening.misstated(usable)
     plan, outside = _plan(recipe, checkpoint, flags)  # Before decoding shows more than the command will know.
-    faults, digests = screening.decode_all(usable, frontend.sampling_rate, workers)
+    if decoded:
+        wanted = set(map(id, usable))
+        faults, digests = [finding for finding in decoded.findings if id(finding.clip) in wanted], decoded.digests
+    else:
+        faults, digests = screening.decode_all(usable, frontend.sampling_rate, workers)
     findings += [*faults, *screening.repaired(usable)]
     findings += screening.repeated([clip for clip in usable if id(clip) in digests], lambda clip: digests[id(clip)])
     unknown = Counter[str]()

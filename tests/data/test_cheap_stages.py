@@ -61,7 +61,9 @@ def test_only_an_mp3_of_its_encoded_size_is_not_read_through_for_its_length(tmp_
         opened.clear()
         path.write_bytes(changed)
         clip = Utterance("a", str(path))
-        assert clip.duration == pytest.approx(seconds, abs=0.15) and bool(opened) == bool(clip.repairs) == (seconds != 2)
+        assert clip.duration == pytest.approx(seconds, abs=0.15) and bool(opened) == bool(clip.repairs) == (
+            seconds != 2
+        )
 
 
 @pytest.mark.parametrize("lost", [300, 6000])

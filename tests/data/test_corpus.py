@@ -13,7 +13,7 @@ import soundfile
 
 from optimum_gaudi.data.audio.waveforms import load
 from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
-from optimum_gaudi.data.corpora.inputs import gather_inputs
+from optimum_gaudi.data.corpora.inputs import Inputs
 from optimum_gaudi.errors import UsageError
 
 RAMP = np.arange(32_000, dtype=np.float32) / 32_768
@@ -185,5 +185,5 @@ def test_a_dataset_of_arrays_and_a_parquet_manifest(tmp_path):
 def test_inputs_keep_their_order_need_no_text_and_get_distinct_ids(tmp_path):
     files = {"z.wav": "", "f/b.FLAC": "", "f/._b.wav": "", "f/notes.txt": "", "f/d/z.mp3": "", "f/bare": wav()}
     write(tmp_path, files | {"c/metadata.csv": "file_name\nq.wav\n", "f/transcripts.jsonl": '{"audio": "old.wav"}'})
-    found = gather_inputs([str(tmp_path / name) for name in ("z.wav", "c", "f")], None, ReadOptions(needs=None))
+    found = Inputs([str(tmp_path / name) for name in ("z.wav", "c", "f")], None, ReadOptions(needs=None)).clips
     assert [utterance.id for utterance in found] == ["z", "q", "b", "bare", "f/d/z"]

@@ -117,7 +117,12 @@ def test_a_card_has_its_next_batch_before_the_last_is_read(checkpoint, monkeypat
 
 def test_on_a_card_long_files_take_turns_and_its_waiting_is_counted(checkpoint, monkeypatch):
     monkeypatch.setattr(stand_in, "_TEXT", " ab cd")
-    (transcriber, _), owners, take, blocks = beside_a_card(checkpoint, window_seconds=1), [], RowBatcher.take, ArrayClip.blocks
+    (transcriber, _), owners, take, blocks = (
+        beside_a_card(checkpoint, window_seconds=1),
+        [],
+        RowBatcher.take,
+        ArrayClip.blocks,
+    )
 
     def noted(*args):
         rows = take(*args)

@@ -1,5 +1,6 @@
 """The backend interface on CUDA."""
 
+import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -65,6 +66,11 @@ class CudaBackend(Backend):
     def forbid_tf32(self) -> None:
         """For the process: torch has no narrower switch. Its matmuls are in full precision unless a user says so."""
         torch.backends.cudnn.allow_tf32 = False
+
+    def environments(self) -> list[dict[str, str]]:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        names = visible.split(",") if visible else map(str, range(torch.cuda.device_count()))
+        return [{"CUDA_VISIBLE_DEVICES": name.strip()} for name in names]
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

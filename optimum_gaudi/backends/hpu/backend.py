@@ -96,6 +96,11 @@ class HpuBackend(Backend):
         if self.lazy:  # In eager mode the call only logs a warning.
             self._core.mark_step()
 
+    def environments(self) -> list[dict[str, str]]:
+        visible = os.environ.get("HLS_MODULE_ID") or os.environ.get("HABANA_VISIBLE_MODULES")
+        names = visible.split(",") if visible else map(str, range(torch.get_device_module("hpu").device_count()))
+        return [{"HLS_MODULE_ID": name.strip()} for name in names]
+
     def synchronize(self) -> None:
         self.mark_step()
         self._hpu.synchronize()

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from ...errors import UsageError
+from ...stores import checked, is_url
 from ...workers.patience import allow_reading
 from .blocks import DAMAGED, Block, Repairs, UnreadAudioError, silence
 from .readers import FAULTS, readers_of
@@ -37,6 +38,8 @@ class Decoder(Protocol):
 def open_audio(source: str | Content, name: str) -> Iterator[Decoder]:
     """A decoder for a path or for a file's bytes. Every fault, now or while decoding, is an AudioError."""
     if isinstance(source, str) and not os.path.isfile(source):
+        if is_url(source):
+            raise AudioError(f"{checked(name)} is a URL, which only the jobs and check read. Download it first.")
         raise AudioError(f"The audio file {name} does not exist. Correct the path, or leave the clip out.")
     try:
         readers = _readers_of(source)

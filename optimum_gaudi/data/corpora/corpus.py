@@ -10,7 +10,9 @@ from typing import Any
 
 from ...errors import UsageError, some_of
 from ...log import logger
+from ...stores import checked, is_url
 from ..utterance import Utterance
+from .archives.finding import names_archives
 from .layouts import LOOSE, Omission, Part, ReadOptions, read_dataset, read_hub_dataset
 from .layouts.common import ROLES, role_of
 from .layouts.excerpts import first_channel
@@ -46,6 +48,10 @@ class Corpus:
         def of_dataset(name: str, parts: Sequence[Part], evidence: str) -> "Corpus":
             return cls(name, [Listing(part, options) for part in parts], {"dataset": evidence})
 
+        if isinstance(data, Corpus):
+            return data
+        if is_url(data):
+            raise UsageError(f"{checked(data)} is a URL, which only the jobs and check read. Download it first.")
         if not isinstance(data, str | os.PathLike):
             return of_dataset("the dataset", read_dataset(data), "in memory")
         root = Path(data).expanduser()
@@ -57,6 +63,8 @@ class Corpus:
             raise UsageError(f"The corpus {root} does not exist. Give a folder, a manifest or a name on the Hub.")
         found = Recognition(root, options)
         if not found.listings:
+            if names_archives(str(root)):
+                raise NoCorpusError(f"{root} is tar shards, which only the jobs and check read. Unpack them first.")
             what = f"not in the layout {options.layout}" if options.layout else "in none of the known layouts"
             others = "".join(f" It has {line}." for line in summaries(found.omissions))
             raise NoCorpusError(

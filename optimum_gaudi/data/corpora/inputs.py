@@ -1,50 +1,129 @@
-"""The clips that a command line names, and a distinct name for each."""
+"""What a command line names as its inputs."""
 
 import os
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...errors import UsageError
+from ...stores import checked, is_url, join, objects_under, split
 from ..audio.decoders import AudioError
 from ..audio.in_memory import InMemoryAudio
 from ..utterance import Utterance
+from .archives.finding import TAR, Archive, archive_at, archives_among, expanded, holds_only_archives, names_archives
 from .corpus import Corpus, NoCorpusError, ReadOptions
 from .layouts.folders import loose_clips
-from .layouts.tree import Folder
+from .layouts.tree import AUDIO_SUFFIXES, TABLE_SUFFIXES, Folder
+from .names import tell_namesakes_apart
+from .remote import Stores, mirrored
 
 STANDARD_INPUT, EACH = "-", "each"
 
 
-def gather_inputs(inputs: Any, split: str | None, options: ReadOptions) -> list[Utterance]:
-    """The clips of files, folders, corpora or a dataset, in order. A missing file is one clip that will fail."""
-    if hasattr(inputs, "with_format"):
-        return Corpus.open(inputs, options).select(split)
-    clips, inputs = [], [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    if not inputs or not all(isinstance(each, str | os.PathLike) for each in inputs):
-        raise UsageError("A job takes one or more paths, or a dataset. For audio in memory, use a Transcriber.")
-    for name in map(os.fspath, inputs):
-        path = Path(name).expanduser()
-        if name != STANDARD_INPUT and (corpus := _corpus_at(name, path, options, may_be_on_the_hub=len(inputs) == 1)):
-            clips += corpus.select(split)
-            corpus.report(whole=corpus.splits_in(split) is None)
-        elif split is not None:
-            raise UsageError(f"{path} is not a corpus, so it has no split {split!r}. Drop --split.")
-        elif name == STANDARD_INPUT:
-            clips.append(Utterance("stdin", _standard_input(), channel=options.channel))
-        elif path.exists() and not path.is_file():  # A pipe can be read only once.
+Unit = Utterance | Archive
+"""What a shard takes whole."""
+ChooseSplit = Callable[[Corpus], str | None]
+
+
+class Inputs:
+    """The clips and tar shards of files, folders, corpora or a dataset, in order. A missing file will fail."""
+
+    def __init__(
+        self, inputs: Any, wanted: str | ChooseSplit | None, options: ReadOptions, allowed_stores: Sequence[str] = ()
+    ) -> None:
+        """With a function to choose the `wanted` split, each input must be a corpus or a tar shard."""
+        self.units, self.options, self.stores, self._split = list[Unit](), options, Stores(allowed_stores), wanted
+        self.split = None if callable(wanted) else wanted
+        """The one that was taken. None is all."""
+        self._listings: dict[str, Any] = {}
+        if hasattr(inputs, "with_format"):
+            self.units += self._selected(Corpus.open(inputs, options))
+            return
+        inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+        if not inputs or not all(isinstance(each, str | os.PathLike) for each in inputs):
+            raise UsageError("A job takes one or more paths, or a dataset. For audio in memory, use a Transcriber.")
+        for name in (names := [name for each in inputs for name in expanded(checked(each))]):
+            if TAR.fullmatch(name) and not os.path.isdir(name):
+                self.units += filter(None, [archive_at(name, self._listings)])
+            else:
+                self.units += self._in_a_store(name) if is_url(name) else self._on_disk(name, len(names) == 1)
+        tell_namesakes_apart(self.clips)
+        self._listings.clear()
+
+    @property
+    def clips(self) -> list[Utterance]:
+        return [unit for unit in self.units if isinstance(unit, Utterance)]
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether some audio can be had only by `streamed`."""
+        return any(isinstance(unit, Archive) or is_url(unit.audio) for unit in self.units)
+
+    def _on_disk(self, name: str, may_be_on_the_hub: bool) -> Sequence[Unit]:
+        path, options = Path(name), self.options
+        if not options.layout and names_archives(name):
+            return archives_among(name, objects_under(name))
+        if callable(self._split):
+            return self._of_corpus(name, lambda reading: Corpus.open(name, reading), str)
+        if name != STANDARD_INPUT and (
+            clips := self._of_corpus(name, partial(_corpus_at, name, may_be_on_the_hub), str)
+        ):
+            return clips
+        if self._split is not None:
+            raise UsageError(f"{path} is not a corpus, so it has no split {self._split!r}. Drop --split.")
+        if name == STANDARD_INPUT:
+            return [Utterance("stdin", _standard_input(), channel=options.channel)]
+        if path.exists() and not path.is_file():  # A pipe can be read only once.
             with path.open("rb") as pipe:
-                clips.append(Utterance(path.stem, InMemoryAudio.of_file(pipe, str(path)), channel=options.channel))
-        elif options.needs == "text" and path.is_file():
-            clips += loose_clips(path.parent, Folder(path.parent, os.listdir(path.parent)), [path.name], options)
-        else:
-            clips.append(Utterance(path.stem, str(path), channel=options.channel))
-    tell_namesakes_apart(clips)
-    return clips
+                return [Utterance(path.stem, InMemoryAudio.of_file(pipe, str(path)), channel=options.channel)]
+        if options.needs == "text" and path.is_file():
+            return list(loose_clips(path.parent, Folder(path.parent, os.listdir(path.parent)), [path.name], options))
+        return [Utterance(path.stem, str(path), channel=options.channel)]
+
+    def _in_a_store(self, url: str) -> Sequence[Unit]:
+        (folder, file), needs_text = split(url := url.rstrip("/")), self.options.needs == "text"
+        stem, suffix = os.path.splitext(file)
+        if suffix.lower() in AUDIO_SUFFIXES:
+            clip, text = Utterance(stem, url, channel=self.options.channel), join(folder, f"{stem}.txt")
+            if not (needs_text and self.stores.hold(text).version):
+                return [clip]
+            with mirrored(folder, dict.fromkeys([file, f"{stem}.txt"]), True) as mirror:
+                home = mirror.path_of(folder)
+                (found,) = loose_clips(home, Folder(home, os.listdir(home)), [file], self.options)
+            return [replace(found, audio=url)]
+        if suffix.lower() in TABLE_SUFFIXES:
+            objects = {file: self.stores.version_of(url)}
+        elif not (objects := objects_under(folder := url)):
+            self.stores.version_of(url)
+            return [Utterance(stem, url, channel=self.options.channel)]
+        elif not self.options.layout and holds_only_archives(objects):
+            return archives_among(url, objects)
+        self.stores.versions |= {join(folder, name): version for name, version in objects.items()}
+        with mirrored(folder, objects, needs_text) as mirror:
+            return self._of_corpus(url, partial(Corpus.open, mirror.path_of(url)), mirror.url_of)
+
+    def _of_corpus(
+        self, name: str, open: Callable[[ReadOptions], Any], place_of: Callable[[str], str]
+    ) -> list[Utterance]:
+        def placed(clip: Utterance) -> Utterance:
+            if isinstance(clip.audio, str) and (is_url(name) or is_url(clip.audio)):
+                clip.audio = self.stores.check(place_of(clip.audio), name)
+            return clip
+
+        corpus = open(replace(self.options, fetch=lambda clip: self.stores.fetch(placed(copy(clip)))))
+        return list(map(placed, self._selected(corpus))) if corpus else []
+
+    def _selected(self, corpus: Corpus) -> list[Utterance]:
+        wanted = self._split(corpus) if callable(self._split) else self._split
+        clips, is_whole = corpus.select(wanted), corpus.splits_in(wanted) is None
+        corpus.report(whole=is_whole)
+        self.split = None if is_whole else wanted
+        return clips
 
 
 def _standard_input() -> InMemoryAudio:
@@ -53,7 +132,8 @@ def _standard_input() -> InMemoryAudio:
     return InMemoryAudio.of_file(sys.stdin.buffer, "standard input")
 
 
-def _corpus_at(name: str, path: Path, options: ReadOptions, may_be_on_the_hub: bool) -> Corpus | None:
+def _corpus_at(name: str, may_be_on_the_hub: bool, options: ReadOptions) -> Corpus | None:
+    path = Path(name)
     if not (path.is_dir() or path.is_file() or (may_be_on_the_hub and not path.exists() and not path.suffix)):
         return None
     try:
@@ -73,47 +153,3 @@ def each_channel(clips: Sequence[Utterance]) -> Iterator[Utterance]:
         with suppress(AudioError), clip.open() as decoder:  # The job reports it.
             count = decoder.channels if clip.channel is None else 1
         yield from [clip] if count == 1 else (replace(clip, channel=channel) for channel in range(count))
-
-
-def wanted_names(clips: Sequence[Utterance]) -> Iterator[str]:
-    """Each id on one line, with the channel where a recording is there with several."""
-    channels = defaultdict(set)
-    for clip in (clip for clip in clips if clip.channel is not None):
-        channels[clip.id, clip.audio].add(clip.channel)
-    for clip in clips:
-        has_several = clip.channel is not None and len(channels[clip.id, clip.audio]) > 1
-        yield " ".join(clip.id.split()) + (f"-ch{clip.channel}" if has_several else "")
-
-
-class Names:
-    """Numbers a name that is taken, even in another case."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken, self._copies = {name.casefold() for name in taken}, Counter[str]()
-
-    def new(self, wanted: str) -> str:
-        name = wanted
-        while name.casefold() in self._taken:
-            self._copies[wanted] += 1
-            name = f"{wanted}-{self._copies[wanted] + 1}"
-        self._taken.add(name.casefold())
-        return name
-
-
-def distinct_names(clips: Sequence[Utterance]) -> list[str]:
-    return list(map(Names().new, wanted_names(clips)))
-
-
-def tell_namesakes_apart(clips: Sequence[Utterance]) -> None:
-    """Where different files share a stem that is their id, it becomes as much of the path as differs."""
-    by_id = defaultdict(list)
-    for clip in clips:
-        if isinstance(clip.audio, str) and clip.id == os.path.splitext(os.path.basename(clip.audio))[0]:
-            by_id[clip.id].append(clip)
-    for group in by_id.values():
-        if len(group) > 1 and len(paths := {os.path.abspath(str(clip.audio)) for clip in group}) > 1:
-            common = os.path.commonpath(list(paths))
-            stems_differ = len({os.path.splitext(path)[0] for path in paths}) == len(paths)
-            for clip in group:
-                relative = Path(os.path.relpath(str(clip.audio), common))
-                clip.id = (relative.with_suffix("") if stems_differ else relative).as_posix()

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ class Table:
     unit: str = "line"
 
 
+@lru_cache(1024)
 def column_key(name: str) -> str:
     """ "File Name " and "fileName" are both "filename"."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
@@ -49,6 +51,10 @@ def read_table(path: Path, encoding: str | None, known_columns: Collection[str],
     index, delimiter, header = _find_header(top, known_columns)
     cells = split_rows(path, chain(top[index + 1 :], lines), delimiter, index + 1, verbatim=verbatim)
     return Table(str(path), [column_key(name) for name in header], _regular(path, cells, header), delimiter == ",")
+
+
+def table_of(name: str, rows: Sequence[dict[str, Any]]) -> Table:
+    return _from_objects(name, lambda: enumerate(rows, 1), "item")
 
 
 def split_rows(
@@ -140,7 +146,7 @@ def _json_table(path: Path, encoding: str | None, lines: Iterator[str], first: s
     return _from_objects(path, objects, "line")
 
 
-def _from_objects(path: Path, objects: Any, unit: str) -> Table:
+def _from_objects(path: Path | str, objects: Any, unit: str) -> Table:
     spellings: dict[str, Any] = {}
     for number, row in objects():
         if not isinstance(row, dict):

@@ -24,11 +24,9 @@ from ...data.hosts import host_pool
 from ...data.utterance import Utterance
 from ...errors import UsageError
 from ...inference.loading import Model
-from ...inference.options import CueOptions, DecodingOptions, RunOptions
+from ...inference.options import DecodingOptions, RunOptions
 from ...jobs.commands import run_job
-from ...jobs.destinations import open_formatted
 from ...jobs.driver import Job
-from ...jobs.formats import TRANSCRIPTS
 from ...log import logger
 from ...workers.cores import default_workers
 from .stand_in import StandIn, install
@@ -144,10 +142,9 @@ def _decode(files: Sequence[Path]) -> float:
 
 def _job(job: Job, folder: Path) -> Callable[[], object]:
     """From listing the folder to the last line on the disk. The model is loaded already."""
-    output = partial(open_formatted, TRANSCRIPTS, None, folder.with_suffix(".jsonl"), CueOptions())
     for path in (*folder.parent.glob("*.jsonl"), *folder.parent.glob(".*.journal")):
         path.unlink()
-    return partial(run_job, job, [folder], [output])
+    return partial(run_job, job, [folder], folder.with_suffix(".jsonl"), {"format": None})
 
 
 def _epoch(frontend: Any, device: StandIn, workers: int, folder: Path) -> Callable[[], object]:

@@ -4,13 +4,11 @@ import collections
 import copy
 import gc
 import random
-
-import numpy as np
 from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
-from optimum_gaudi.workers.pool import Processes
 import torch.nn.functional as F
 from habana_frameworks.torch import core, hpu
 from habana_frameworks.torch.hpex.kernels import CTCLoss, FusedSDPA
@@ -18,6 +16,8 @@ from habana_frameworks.torch.hpex.normalization import FusedClipNorm
 from habana_frameworks.torch.hpex.optimizers import FusedAdamW
 from simulated_gaudi.card import DocumentedError, UnverifiedError, card, watch
 from simulated_gaudi.settings import is_lazy
+
+from optimum_gaudi.workers.pool import Processes
 
 from ...helpers import assert_close
 

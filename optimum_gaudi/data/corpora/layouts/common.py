@@ -4,12 +4,14 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ....errors import UsageError
+from ....stores import checked, is_url
 from ...utterance import Utterance
 
 ROLES = {"train": "train(ing)?", "test": "test(ing)?", "validation": "val(id(ation)?)?|dev(el(opment)?)?|eval"}
@@ -63,6 +65,8 @@ class ReadOptions:
     leave_out: Callable[[Omission], object] = id
     """Told of what a reader passes over."""
     note_channels: Callable[[NumberedChannels], object] = id
+    fetch: Callable[[Utterance], Utterance] = copy
+    """Gives a clip that can be opened, for one whose audio may be in a store."""
 
     @classmethod
     def of_flags(cls, flags: dict[str, Any], needs: Any) -> "ReadOptions":
@@ -98,6 +102,8 @@ class AudioLocator:
         self._dropped: dict[str, int] = {}
 
     def __call__(self, written: str) -> str:
+        if self._root is None and ":" in written and (is_url(written) or written.startswith("pipe:")):
+            return checked(written)
         path = written.replace("\\", "/").removeprefix("./")
         if self._root is not None:
             return self._under_root(path)

@@ -15,7 +15,7 @@ _LETTERS = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 _NUMBERS = {str(number): number for number in range(65)}
 
 
-def settle_starts(clips: Sequence[Utterance], name: str) -> None:
+def settle_starts(clips: Sequence[Utterance], name: str, options: ReadOptions) -> None:
     """For the columns start and end. Files as long as their rows say have been cut already, and are used whole."""
     if len({clip.audio for clip in clips}) < len(clips):
         return
@@ -23,7 +23,7 @@ def settle_starts(clips: Sequence[Utterance], name: str) -> None:
     are_cut = [
         abs((clip.stated_duration or 0) - decoder.seconds) < _SLACK_SECONDS
         and (clip.offset or 0) + (clip.stated_duration or 0) > decoder.seconds + _SLACK_SECONDS
-        for clip, decoder in _probed(late)
+        for clip, decoder in _probed(late, options)
     ]
     if 2 * sum(are_cut) > len(are_cut):
         logger.info("The files of %s have been cut at its times already, so each is used whole.", name)
@@ -39,7 +39,7 @@ def settle_channels(clips: Sequence[Utterance], cells: Sequence[str], name: str,
     by_cell.pop("", None)
     if not by_cell.keys() <= _LETTERS.keys() | _NUMBERS.keys():
         return
-    counts = {cell: {decoder.channels for _, decoder in _probed(rows)} - {1} for cell, rows in by_cell.items()}
+    counts = {cell: {decoder.channels for _, decoder in _probed(rows, options)} - {1} for cell, rows in by_cell.items()}
     if not any(counts.values()):  # Each file has one channel, and the column says where that came from.
         return
     for cell, rows in by_cell.items():
@@ -63,8 +63,8 @@ def first_channel(columns: Sequence[NumberedChannels]) -> int:
     raise UsageError(f"The column channel counts from 0 in {zero}, and from 1 in {one}. {remedy}")
 
 
-def _probed(clips: Sequence[Utterance]) -> Iterator[tuple[Utterance, Decoder]]:
+def _probed(clips: Sequence[Utterance], options: ReadOptions) -> Iterator[tuple[Utterance, Decoder]]:
     """A few that are evenly spread, each with its open file."""
     for clip in clips[:: -(-len(clips) // _PROBES) or 1]:
-        with suppress(AudioError), clip.open() as decoder:
+        with suppress(AudioError), options.fetch(clip).open() as decoder:
             yield clip, decoder

@@ -31,6 +31,8 @@ _LANGUAGE_COLUMNS = ("language", "lang", "locale")
 _UNITS = ("", "time", "s", "sec", "seconds", "times", "ms", "timems")
 _START_COLUMNS = [name + unit for name in ("start", "begin") for unit in _UNITS if name + unit != "starts"]
 _END_COLUMNS = [name + unit for name in ("end", "stop") for unit in _UNITS]
+PLACING_COLUMNS = {*_START_COLUMNS, *_END_COLUMNS, "channel"}
+"""Only the files themselves can show whether these pick a part of them."""
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?|sum|summe|gesamt|totaal|totale|celkem|итого|合计|合計|average|mean", re.I)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
@@ -66,7 +68,7 @@ def utterances_in(
         except ValueError as error:
             raise UsageError(f"{place}, {error}") from None
     if layout.start is not None and layout.offset is None:
-        settle_starts(clips, table.name)
+        settle_starts(clips, table.name, options)
     if layout.channel is not None:
         settle_channels(clips, channels, table.name, options)
     # NeMo gives the first segment of a recording no offset.

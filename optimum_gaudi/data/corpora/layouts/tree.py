@@ -15,7 +15,7 @@ AUDIO_SUFFIXES = frozenset(
     for name in "wav flac mp3 ogg oga opus aif aiff au caf sph w64 m4a m4b aac wma amr webm mka mp4 mkv mov avi".split()  # noqa: SIM905
 )
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
-_NEVER_AUDIO = frozenset(
+NEVER_AUDIO = frozenset(
     f".{name}"
     for name in "txt csv tsv json jsonl parquet arrow lab textgrid srt vtt md xml npy pt safetensors png jpg".split()  # noqa: SIM905
 )
@@ -29,7 +29,7 @@ class Folder(NamedTuple):
     def audio(self, names: list[str] | None = None) -> Iterator[str]:
         for name in self.names if names is None else names:
             if (suffix := os.path.splitext(name)[1].lower()) in AUDIO_SUFFIXES or (
-                suffix not in _NEVER_AUDIO and is_audio(os.path.join(self.path, name))
+                suffix not in NEVER_AUDIO and is_audio(os.path.join(self.path, name))
             ):
                 yield name
 

@@ -5,12 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
+import soundfile
 
 from optimum_gaudi.cli import main
 from optimum_gaudi.inference.pipelines.base import Pipeline
-from optimum_gaudi.jobs.crew import owners_by_duration
+from optimum_gaudi.jobs.shards import store
 
 from ..helpers import write_corpus
 from ..processes import free_port, run_processes
@@ -18,8 +20,8 @@ from ..processes import free_port, run_processes
 ALONE = ["--device", "cpu", "--dtype", "float32", "--batch_size", "1"]
 
 
-def rank(folder, words, dies=None):
-    """As under torchrun. The rank `dies` is killed after three clips."""
+def rank(folder, words, dies=False):
+    """As under torchrun. If the job `dies`, each is killed after three clips."""
     own, run = int(os.environ["RANK"]), Pipeline.run
     for number in (1, 2):
         os.dup2(os.open(folder / f"{own}.{number}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
@@ -27,10 +29,12 @@ def rank(folder, words, dies=None):
     def noted(pipeline, clips, then=None):
         (folder / f"{own}.seconds").write_text(str(sum(clip.duration for clip in clips)))
         for count, result in enumerate(run(pipeline, clips, then)):
-            if (own, count) == (dies, 3):
+            if dies and count == 3:
+                time.sleep(0.3)
                 os.kill(os.getpid(), signal.SIGKILL)
             yield result
 
+    store.PACK_SECONDS = 0.01
     Pipeline.run, sys.argv = noted, ["optimum-gaudi", *(str(word).replace("{rank}", str(own)) for word in words)]
     sys.exit(main())
 
@@ -48,20 +52,31 @@ def test_evaluate_gives_the_rows_and_the_wer_of_one_process(checkpoint, corpus, 
     assert json.loads((tmp_path / "0.1").read_text()) | {"rtfx": 0} == expected | {"rtfx": 0}
     assert (tmp_path / "many.csv").read_text() == (tmp_path / "one.csv").read_text()
     shares = [float((tmp_path / f"{own}.seconds").read_text()) for own in range(ranks)]
-    assert sum(shares) == pytest.approx(expected["audio_seconds"]) and max(shares) - min(shares) <= 0.21
+    longest = max(soundfile.info(path).duration for path in corpus.glob("*.wav"))
+    assert sum(shares) == pytest.approx(expected["audio_seconds"]) and max(shares) - min(shares) <= longest
     assert (tmp_path / "1.1").read_text() == ""
 
 
-@pytest.mark.parametrize(("dies", "goes_on_with"), [pytest.param(1, 3, marks=pytest.mark.slow), (0, 1)])
-def test_a_lost_rank_ends_the_job_and_any_number_goes_on(checkpoint, corpus, tmp_path, capsys, dies, goes_on_with):
+@pytest.mark.parametrize("goes_on_with", [pytest.param(3, marks=pytest.mark.slow), 1])
+def test_a_killed_job_goes_on_with_any_number(checkpoint, corpus, tmp_path, capsys, goes_on_with):
     words = ["transcribe", corpus, "--model", checkpoint, *ALONE, "--format", "jsonl"]
     expected, words = alone(capsys, *words), [*words, "--output", tmp_path / "out.jsonl"]
-    statuses = run_processes(rank, tmp_path, words, dies, ranks=2)
-    assert (statuses[dies], statuses[1 - dies]) == (-signal.SIGKILL, 2)
-    assert f"Process {dies} of this job was lost" in (tmp_path / f"{1 - dies}.2").read_text()
-    assert expected.startswith(begun := (tmp_path / "out.jsonl").read_text()) and begun != expected
+    assert run_processes(rank, tmp_path, words, True, ranks=2) == [-signal.SIGKILL] * 2
     assert run_processes(rank, tmp_path, words, ranks=goes_on_with) == [0] * goes_on_with
-    assert (tmp_path / "out.jsonl").read_text() == expected
+    assert (tmp_path / "out.jsonl").read_text() == expected and not list(tmp_path.glob("*.shards"))
+    seconds = [json.loads(line)["duration"] for line in expected.splitlines()]
+    redone = sum(float((tmp_path / f"{own}.seconds").read_text()) for own in range(goes_on_with))
+    assert redone < sum(seconds) - 6 * min(seconds) + 1e-6
+
+
+def test_ranks_share_out_only_what_the_output_lacks(checkpoint, corpus, tmp_path, capsys):
+    words, clips = ["transcribe", "--model", checkpoint, *ALONE, "--output"], sorted(corpus.glob("*.wav"))
+    alone(capsys, *words, tmp_path / "one.jsonl", *clips)
+    alone(capsys, *words, tmp_path / "many.jsonl", *clips[:15])
+    assert run_processes(rank, tmp_path, [*words, tmp_path / "many.jsonl", *clips], ranks=2) == [0, 0]
+    assert (tmp_path / "many.jsonl").read_text() == (tmp_path / "one.jsonl").read_text()
+    shares = [float((tmp_path / f"{own}.seconds").read_text()) for own in (0, 1)]
+    assert sum(shares) == pytest.approx(sum(soundfile.info(path).duration for path in clips[15:]))
 
 
 def test_a_bad_clip_and_a_mistake_are_reported_once(checkpoint, tmp_path):
@@ -89,10 +104,6 @@ def test_rows_of_a_parquet_file_reach_the_other_rank(checkpoint, corpus, tmp_pat
     words = ["transcribe", tmp_path / "test.parquet", "--model", checkpoint, *ALONE]
     assert run_processes(rank, tmp_path, words, ranks=2) == [0, 0]
     assert (tmp_path / "0.1").read_text() == alone(capsys, *words)
-
-
-def test_one_long_file_is_balanced_by_many_short_ones():
-    assert owners_by_duration([1, 1, 6, 1, 1, 1, 1], 2) == [1, 1, 0, 1, 1, 1, 1]
 
 
 @pytest.mark.slow

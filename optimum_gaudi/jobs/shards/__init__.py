@@ -1,0 +1,1 @@
+"""One job as independent parts, which share nothing but storage, and joining them again."""
