@@ -1,6 +1,7 @@
 """The package as a user gets it: installed outside the checkout, beside the dependencies of this environment."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -59,3 +60,14 @@ def test_the_commands_work_after_installing(source, checkpoint, corpus, tmp_path
             finally:
                 server.terminate()
         assert server.returncode == 0
+        follow_the_archive_guide(home, tmp_path)
+
+
+def follow_the_archive_guide(home, folder):
+    """Its commands for tars, shards and Dask, with the model that was just trained."""
+    guide = (ROOT / "docs/guides/archive.md").read_text().partition("## 5.")[2]
+    script = "\n".join(re.findall(r"```bash\n(.*?)```", guide, re.S)).replace("facebook/wav2vec2-base-960h", "out")
+    (folder / "examples").symlink_to(ROOT / "examples")
+    run("bash", "-ec", f"PATH={home}/bin:$PATH\n{script}", cwd=folder)
+    merged, by_dask = ((folder / f"runs/{name}.jsonl").read_text().splitlines() for name in ("merged", "dask"))
+    assert len(merged) == 20 and [json.loads(x)["text"] for x in merged] == [json.loads(x)["text"] for x in by_dask]

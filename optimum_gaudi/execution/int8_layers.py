@@ -23,8 +23,12 @@ class Int8Layers(FloatLayers):
     precision = "int8"
     magnifies_rounding = True
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         self._largest_pair = int8.largest_pair() or 0
+        self._stepping = weakref.WeakSet[nn.Module]()
+        """The layers that a decoder calls for each token, where those have a kernel of their own."""
+        if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and int8.prefers_fbgemm():
+            self._stepping.update([*model.get_decoder().modules(), model.get_output_embeddings()])
         first = takewhile(lambda pair: isinstance(pair[1], nn.Conv1d), heavy_layers(model))
         self._last_convolution = next((name for name, each in reversed([*first]) if _is_matmul(each)), "")
         """Of those at the model's input."""
@@ -49,7 +53,7 @@ class Int8Layers(FloatLayers):
     def _linear(self, layer: Any, gelu: bool, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         if gelu:
             return self._expanding(layer)
-        weights = int8.Weights(layer.weight.flatten(1), layer.bias, self._largest_pair)
+        weights = int8.Weights(layer.weight.flatten(1), layer.bias, self._largest_pair, layer in self._stepping)
         return lambda hidden: weights.times(self._frames(hidden)).to(dtype)
 
     def _expanding(self, layer: Any) -> Callable[[Tensor], Tensor]:
@@ -59,7 +63,7 @@ class Int8Layers(FloatLayers):
         """
         norms = torch.linalg.vector_norm(layer.weight, dim=0, dtype=torch.float32)
         gains = (norms / norms.mean().clamp(min=1e-30)).sqrt_().clamp_(min=_LEAST_GAIN)
-        weights = int8.Weights(layer.weight / gains, layer.bias, self._largest_pair)
+        weights = int8.Weights(layer.weight / gains, layer.bias, self._largest_pair, layer in self._stepping)
 
         def multiply(hidden: Tensor) -> Tensor:
             rows = torch.mul(hidden, gains, out=hidden.new_empty(hidden.shape, dtype=torch.float32))

@@ -18,7 +18,7 @@ from ..inference.loading import Model
 from ..inference.options import ALIGN, VECTORS, CueOptions, DecodingOptions, RunOptions, refuse_unknown
 from ..stores import checked, is_url
 from .cuts import open_cuts
-from .destinations import check_array_folder, format_of, open_arrays, open_formatted
+from .destinations import check_array_folder, checked_format, format_of, open_arrays, open_formatted
 from .driver import Job, Run, drive
 from .encoding import decoded, encoded
 from .formats import ALIGNMENTS, LABELS, SUBTITLES, TRANSCRIPTS
@@ -86,9 +86,10 @@ class Results(Work):
         cut = self.delivery.get("cut")  # That folder is no input, even if it lies among them.
         return Inputs(inputs, split, replace(options, without=cut and Path(cut)), allowed)
 
-    def check(self, path: Path | None) -> None:
+    def check(self, path: Path | None, is_many: bool = False) -> None:
         if kind := KINDS.get(self.delivery["command"]):
-            format = format_of(kind, self.delivery["format"], path)[0]
+            limits = CueOptions(**self.delivery.get("cues", {}))
+            format, _ = checked_format(kind, self.delivery["format"], path, limits, is_many)
             settings = self.jobs[0].settings
             if kind is TRANSCRIPTS and settings and (format in SUBTITLES) != bool(settings.values.get("subtitles")):
                 remedy = f"Run them with --format {format}, or merge to .jsonl and use optimum-gaudi subtitles"

@@ -67,6 +67,19 @@ def format_of(kind: Kind, format: str | None, path: Path | None) -> tuple[str, b
     return format, is_file
 
 
+def checked_format(
+    kind: Kind, format: str | None, path: Path | None, limits: CueOptions, is_many: bool
+) -> tuple[str, bool]:
+    """As `format_of`, if that suits the `limits` and the number of clips."""
+    format, is_file = format_of(kind, format, path)
+    if format not in ("txt", "jsonl") and is_many and (is_file or (path is None and format != "ctm")):
+        what = "subtitle" if format in SUBTITLES else format
+        raise UsageError(f"Each of the clips needs a {what} file of its own. Give --output a folder.")
+    if format not in SUBTITLES and limits.given():
+        raise UsageError(f"--{next(iter(limits.given()))} is for subtitles. Add --format srt or vtt, or drop it.")
+    return format, is_file
+
+
 @contextmanager
 def open_formatted(
     kind: Kind,
@@ -77,10 +90,7 @@ def open_formatted(
     settings: Settings,
     overwrite: bool,
 ) -> Iterator[Output]:
-    format, is_file = format_of(kind, format, path)
-    if format not in ("txt", "jsonl") and len(clips) > 1 and (is_file or (path is None and format != "ctm")):
-        what = "subtitle" if format in SUBTITLES else format
-        raise UsageError(f"Each of the {len(clips)} clips needs a {what} file of its own. Give --output a folder.")
+    format, is_file = checked_format(kind, format, path, limits, len(clips) > 1)
     render, clips = partial(kind.render, format), clips if path is None else distinct(clips)
     if format in SUBTITLES:
         unchosen = [*settings.defaults, *filter(limits.is_default, vars(limits))]
@@ -88,8 +98,6 @@ def open_formatted(
             partial(render, limits=limits),
             replace(settings.including(**vars(limits)), defaults=unchosen),
         )
-    elif limits.given():
-        raise UsageError(f"--{next(iter(limits.given()))} is for subtitles. Add --format srt or vtt, or drop it.")
     if path is None:
         yield Printed(clips, render, sys.stdout)
     elif not is_file and format != "jsonl":

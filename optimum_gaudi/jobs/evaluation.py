@@ -85,7 +85,7 @@ class Evaluation(Work):
         self.delivery["split"] = inputs.split or ALL
         return inputs
 
-    def check(self, path: Path | None) -> None:
+    def check(self, path: Path | None, is_many: bool = False) -> None:
         if path and (path.suffix.lower() not in _SUFFIXES or path.is_dir()):
             raise UsageError(f"--output is {path}. Name a file that ends in {' or '.join(_SUFFIXES)}.")
 

@@ -18,4 +18,5 @@ def merge(folder: Any, output: spreading.Place = None, format: str | None = None
     if format and "format" not in delivery:
         raise UsageError(f"The results of {delivery['command']} have no --format. Drop it.")
     kind = Evaluation if delivery["command"] == "evaluate" else Results
-    return spreading.merge(runs, kind, place, overwrite, **({"format": format} if format else {}))
+    flags = {"format": format} if format else {}
+    return spreading.with_warnings_told(spreading.merge(runs, kind, place, overwrite, **flags))

@@ -32,8 +32,8 @@ class Work(ABC):
     def inputs(self) -> Inputs: ...
 
     @abstractmethod
-    def check(self, path: Path | None) -> None:
-        """Refuses an output of the wrong kind."""
+    def check(self, path: Path | None, is_many: bool = False) -> None:
+        """Refuses an output of the wrong kind, before the clips are known."""
 
     @abstractmethod
     def outputs(self, stack: ExitStack, clips: Sequence[Utterance], path: Path | None, overwrite: bool) -> list[Output]:

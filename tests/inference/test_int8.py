@@ -156,3 +156,14 @@ def test_a_huge_channel_with_small_weights_does_not_drown_the_others():
     layer.weight[:, 7] /= 100
     found = int8_layers.Int8Layers(layer).swap_layer("", layer, True, torch.float32)(hidden)
     assert (found - F.gelu(layer(hidden))).norm() < 0.04 * F.gelu(layer(hidden)).norm()
+
+
+@pytest.mark.skipif(not int8.prefers_fbgemm(), reason="only without VNNI")
+@pytest.mark.parametrize("rows", [(1,), (3, 5), (2, 200)])
+def test_a_decoders_kernel_gives_the_same_products(rows):
+    weight, hidden = torch.randn(70, 96), frames_of_all_sizes(*rows, 96)
+    weight[0], hidden[0] = 0.1, 3
+    least, most = hidden.amin(-1, True).clamp(max=0), hidden.amax(-1, True)
+    for frames in (int8.symmetric(hidden, hidden.clone()), int8.asymmetric(hidden, least, most, hidden.clone())):
+        found, expected = (int8.Weights(weight, None, 126, few).times(frames) for few in (True, False))
+        assert worst_frame(found, expected) < 1e-5

@@ -62,4 +62,5 @@ class S3:
             return self._app(request, start)
         request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
         start(fault[0], [("Content-Type", "application/xml")])
-        return [f"<Error><Code>{fault[1]}</Code><Message>{fault[1]}</Message></Error>".encode()]
+        body = f"<Error><Code>{fault[1]}</Code><Message>{fault[1]}</Message></Error>"
+        return [] if pair[0] == "HEAD" else [body.encode()]

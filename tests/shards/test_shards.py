@@ -53,7 +53,7 @@ def test_several_models_and_a_classifier_are_scored_from_shards(run, corpus, cla
     (labelled := tmp_path / "m.csv").write_text(
         "path,label\n" + "".join(f"{x},LABEL_0\n" for x in corpus.glob("*1.wav"))
     )
-    other = write_checkpoint(tmp_path / "other")
+    other = write_checkpoint(tmp_path / "other", initializer_range=0.3)
     for name, words, model in (("a", [corpus, f"--model={other}"], {}), ("b", [labelled], {"model": classifier})):
         for shard in ("0/2", "1/2"):
             run("evaluate", *words, "--shard", shard, "--output", tmp_path / name, **model)
@@ -129,7 +129,7 @@ def test_merge_names_the_shards_that_do_not_fit(run, corpus, data, tmp_path):
         shard(1, "--window_seconds=2"),
         shard(2, inputs=data),
         shard(3),
-        shard(5, model=write_checkpoint(tmp_path / "other")),
+        shard(5, model=write_checkpoint(tmp_path / "other", initializer_range=0.3)),
     )
     assert all(each in refusal() for each in ("1 made with another window_seconds (2.0)", "2 made with other inputs"))
     assert "5 made with another model" in refusal() and "add --overwrite" in shard(1, status=2)
@@ -155,12 +155,14 @@ def test_merge_names_the_shards_that_do_not_fit(run, corpus, data, tmp_path):
         (["transcribe", "--shard=0/2"], "is a folder that all shards share"),
         (["transcribe", "--shard=0/2", "--output=a.jsonl"], "is a folder that all shards share"),
         (["transcribe", "--shard=0/2", "--dask=local", "--output=out"], "Use one of them"),
+        (["transcribe", "--shard=0/2", "--output=out", "--max_line_count=1"], "is for subtitles"),
+        (["transcribe", "a.tar", "--output=a.srt"], "file of its own"),
         (["align", "--shard=0/2", "--output=out", "--cut=corpus"], "--cut cannot be used with --shard"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(run, data, tmp_path, monkeypatch, words, message):
     monkeypatch.chdir(tmp_path)
-    assert message in run(*words, data, status=2) and not list(tmp_path.iterdir())
+    assert message in run(words[0], data, *words[1:], status=2) and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("total", [1, 2, 7, 40])

@@ -16,6 +16,8 @@ from .test_archives import clips, rows_in, shards  # noqa: F401
 
 # ruff: noqa: F811
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("what", ["folder", "manifest", "glob", "WebDataset", "NeMo", "Shar"])
 def test_each_object_is_read_once_and_gives_the_files_texts(run, s3, corpus, shards, what):

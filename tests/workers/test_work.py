@@ -19,7 +19,6 @@ import optimum_gaudi
 from optimum_gaudi import AudioError
 from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.inference.engine.rows import RowBatcher
-from optimum_gaudi.inference.engine.slots import SlotBatcher
 from optimum_gaudi.inference.pipelines import base
 from optimum_gaudi.inference.pipelines.ctc.decoding import Transcription
 from optimum_gaudi.workers import patience
@@ -67,11 +66,11 @@ def test_any_number_of_workers_gives_the_same_transcripts(kind, checkpoint, whis
     options = {"batch_size": 2, "window_seconds": 1, "hotwords": ["dab"] * (kind == "search")}
     model, options = (whisper, {"temperature": 0, "language": "en"}) if kind == "whisper" else (checkpoint, options)
     expected = load(model, workers=0, **options).transcribe(clips := [*CLIPS, np.tile(AUDIO, 3)])
-    computing = pids_in(monkeypatch, SlotBatcher if kind == "whisper" else RowBatcher, "compute")
+    computing = pids_in(monkeypatch, RowBatcher, "compute")
     for workers in (1, 3):
         found = load(model, workers=workers, **options).transcribe(clips)
         assert [(each.text, each.words) for each in found] == [(each.text, each.words) for each in expected]
-        assert len(set(computing) - {str(os.getpid())}) == (workers if workers > 1 else 0)
+        assert len(set(computing) - {str(os.getpid())}) == (workers if workers > 1 and kind != "whisper" else 0)
     assert len({each.text for each in expected}) > 2
 
 

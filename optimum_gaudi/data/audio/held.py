@@ -5,7 +5,8 @@ import os
 import sys
 import tempfile
 import weakref
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 
 from .decoders import AudioError, Decoder, open_audio
@@ -42,10 +43,13 @@ class Held:
         self._digest = digest.hexdigest()[:32]
         return self
 
-    def open(self) -> AbstractContextManager[Decoder]:
+    @contextmanager
+    def open(self) -> Iterator[Decoder]:
+        """A generator, so that this object and its file last for as long."""
         if self._content is None:
             raise AudioError(self.problem)
-        return open_audio(self._content, self.name)
+        with open_audio(self._content, self.name) as decoder:
+            yield decoder
 
     def digest(self) -> str:
         return self._digest

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -41,8 +41,9 @@ class Inputs:
         self.split = None if callable(wanted) else wanted
         """The one that was taken. None is all."""
         self._listings: dict[str, Any] = {}
-        if hasattr(inputs, "with_format"):
+        if hasattr(inputs, "with_format") or isinstance(inputs, Mapping):
             self.units += self._selected(Corpus.open(inputs, options))
+            tell_namesakes_apart(self.clips if callable(wanted) else [])
             return
         inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
         if not inputs or not all(isinstance(each, str | os.PathLike) for each in inputs):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing, contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -13,31 +13,25 @@ from ...data.hosts import host_pool
 from ...execution.runner import Runner
 from ...workers.cores import default_workers
 from ...workers.pool import CAN_FORK, Pool, WorkerError
-from .request import Batcher, Chunk, Offer, Request, Rows, Usage
+from .request import Chunk, Offer, Request, Rows, Usage
+from .rows import RowBatcher
 
-# With less for each than so many times the longest piece of work, the others would mostly wait for the last to end.
+# With less for each than so many times the longest batch, the others would mostly wait for the last to end.
 _PIECES_EACH = 2
 
 
-class Divisible(Batcher, Protocol):
-    def pieces(self, offers: Sequence[Offer], ways: int) -> float:
-        """How many of its longest pieces of work the `offers` amount to, if they are shared out so many `ways`."""
-
-    def take(self, offers: Sequence[Offer], ways: int) -> Rows:
-        """The next piece of work."""
-
-    def compute(self, chunks: Sequence[Chunk], tasks: Sequence[Any]) -> list[Any]:
-        """Their outputs, at once."""
-
-
 @contextmanager
-def with_replicas(
-    batcher: Divisible, runner: Runner, workers: int | None, inherited: Sequence[object]
-) -> Iterator[Any]:
+def with_replicas(batcher: Any, runner: Runner, workers: int | None, inherited: Sequence[object]) -> Iterator[Any]:
     """For one run. By default there are no more than torch has threads. A hook would be called in the wrong process."""
     count = min(default_workers(), torch.get_num_threads()) if workers is None else workers
     is_plain_cpu = runner.backend.is_synchronous and not runner.plan.is_static and not torch.is_autocast_enabled("cpu")
-    if count < 2 or not (CAN_FORK and is_plain_cpu) or any(map(is_hooked, runner.model.modules())):
+    # A decoder gains nothing: its step is bound by the memory's speed, and each copy would read all weights for it.
+    if (
+        count < 2
+        or not isinstance(batcher, RowBatcher)
+        or not (CAN_FORK and is_plain_cpu)
+        or any(map(is_hooked, runner.model.modules()))
+    ):
         yield batcher
     else:
         with closing(Replicas(batcher, runner, count, inherited)) as replicas:
@@ -45,15 +39,15 @@ def with_replicas(
 
 
 class Replicas:
-    """A batcher that hands another's work to forks, which share its weights, once there is enough for them all."""
+    """A batcher that hands another's batches to forks, which share its weights, once there is enough for them all."""
 
     order: Any = "input"
 
-    def __init__(self, batcher: Divisible, runner: Runner, count: int, inherited: Sequence[object]) -> None:
+    def __init__(self, batcher: RowBatcher, runner: Runner, count: int, inherited: Sequence[object]) -> None:
         self._batcher, self._runner, self._count, self._inherited = batcher, runner, count, inherited
         self.lookahead, self.rows_for = max(batcher.lookahead, 2 * _PIECES_EACH * count), batcher.rows_for
         self._running = dict[Future[Any], tuple[Rows, bool]]()
-        """Each piece of work, and whether it has killed a worker before."""
+        """Each batch, and whether it has killed a worker before."""
         self._pool: Pool | None = None
 
     @property
@@ -70,12 +64,12 @@ class Replicas:
 
     def step(self, offers: Sequence[Offer]) -> None:
         batcher, count = self._batcher, self._count
-        if not (self._pool or batcher.is_busy) and offers and batcher.pieces(offers, count) >= _PIECES_EACH * count:
+        if not (self._pool or batcher.is_busy) and offers and batcher.pieces(offers) >= _PIECES_EACH * count:
             self._pool = host_pool(count, [batcher, *self._inherited])
         if not self._pool:
             batcher.step(offers)
         elif offers:
-            self._start(batcher.take(offers, count), False)
+            self._start(batcher.take(offers), False)
         else:
             self._finish_one()
 
@@ -116,6 +110,6 @@ class Replicas:
                     self._start([row], True)
 
 
-def _compute(batcher: Divisible, chunks: Sequence[Chunk], tasks: Sequence[Any]) -> tuple[list[Any], Usage]:
+def _compute(batcher: RowBatcher, chunks: Sequence[Chunk], tasks: Sequence[Any]) -> tuple[list[Any], Usage]:
     batcher.usage = Usage()
     return batcher.compute(chunks, tasks), batcher.usage

@@ -107,11 +107,13 @@ class RowBatcher:
         if self._launched and all(owner.outcome is not None for owner, _ in self._launched[1]):
             self._launched = None
 
-    def pieces(self, offers: Sequence[Offer], ways: int) -> float:
+    def pieces(self, offers: Sequence[Offer]) -> float:
+        """How many of its largest batches the `offers` amount to."""
         widths = [_width(chunk) for offer in offers for chunk in offer.chunks]
         return sum(widths) / max(width * self.rows_for(width) for width in [1, *widths])
 
-    def take(self, offers: Sequence[Offer], ways: int = 1) -> Rows:
+    def take(self, offers: Sequence[Offer]) -> Rows:
+        """The next batch's."""
         return [(request, request.take()) for request in self._choose(offers)]
 
     def compute(self, chunks: Sequence[Chunk], tasks: Sequence[Any]) -> list[Any]:

@@ -1,6 +1,5 @@
 """The batcher for decoders: each chunk's task has a slot of one batch, and leaves it as soon as it ends."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from ...backends.memory import explained_if_out_of_memory
 from ...execution.decoding import Batch, Counts, Slot, Task, Writing
 from ...execution.runner import Runner
-from .request import Chunk, Offer, Request, Rows, Usage
+from .request import Chunk, Offer, Request, Usage
 
 OUT_OF_MEMORY = "Lower --batch_size or --beam_size."
 
@@ -56,25 +55,6 @@ class SlotBatcher:
                 self.batch.start(partial(_run, request, request.take()), owner=request)
             else:
                 self.batch.advance()
-
-    def pieces(self, offers: Sequence[Offer], ways: int) -> float:
-        return sum(len(offer.chunks) for offer in offers)
-
-    def take(self, offers: Sequence[Offer], ways: int) -> Rows:
-        """A share of the slots. Towards the end it shrinks, so that all finish together."""
-        owners = [offer.request for offer in offers for _ in offer.chunks]
-        return [(each, each.take()) for each in owners[: math.ceil(min(self._slots, len(owners)) / ways)]]
-
-    def compute(self, chunks: Sequence[Chunk], tasks: Sequence[Any]) -> list[Any]:
-        outputs: list[Any] = [None] * len(chunks)
-
-        def run(index: int, slot: Slot) -> Writing:
-            outputs[index] = yield from tasks[index](chunks[index].inputs, slot)
-
-        self.batch.counts = self.usage.counts
-        with explained_if_out_of_memory(OUT_OF_MEMORY):
-            self.batch.complete([partial(run, index) for index in range(len(chunks))])
-        return outputs
 
     def drain(self) -> None:
         """Each `step` has waited already."""

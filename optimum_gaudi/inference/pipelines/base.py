@@ -55,8 +55,6 @@ class Pipeline(ABC, Generic[Result]):
     """As the option."""
     is_sequential = False
     """Whether a chunk must wait until the device has finished the one before it."""
-    is_divisible = True
-    """Whether a clip's chunks may go to several copies of the model, as none depends on another."""
     origin: tuple[Any, ...] | None = None
     """For a client's options, which no worker has inherited: a pipeline, and the arguments of its `with_options`."""
     _diarization: tuple[Any, Diarization | None] = None, None
@@ -166,7 +164,7 @@ class Pipeline(ABC, Generic[Result]):
             sources = (ClipSource(self, known, index, then) for index in range(len(known)))
         hosts = partial(self.hosts, workers if known is None else min(workers, len(known)), [known, then])
         with (
-            with_replicas(self.batcher, self.runner, self.workers if self.is_divisible else 0, [self]) as batcher,
+            with_replicas(self.batcher, self.runner, self.workers, [self]) as batcher,
             closing(Engine(batcher, self.runner.exclusive(), hosts, is_offline=True)) as engine,
         ):
             for outcome in engine.run(map(self._request, sources)):

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -93,7 +94,11 @@ def _kept(kind: str, made_for: Any, make: Callable[[], Any]) -> Any:
 @contextmanager
 def _client(dask: Any, address: str, device: str) -> Iterator[Any]:
     if address == LOCAL:
-        with _local_cluster(dask, device) as cluster, dask.Client(cluster) as client:
+        with (
+            import_module("dask.config").set({"distributed.nanny.pre-spawn-environ": {}}),  # Those would stay set here.
+            _local_cluster(dask, device) as cluster,
+            dask.Client(cluster, set_as_default=False) as client,
+        ):
             yield client
         return
     try:
@@ -113,6 +118,8 @@ def _local_cluster(dask: Any, device: str) -> Any:
     cards = select_backend(device.partition(":")[0]).environments()
     shared = {"LOCAL_WORLD_SIZE": str(len(cards)), "OMP_NUM_THREADS": str(max(own_cores() // len(cards), 1))}
     shared["OMP_NUM_THREADS"] = shared["MKL_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", shared["OMP_NUM_THREADS"])
+    shared |= {"TRANSFORMERS_VERBOSITY": os.environ.get("TRANSFORMERS_VERBOSITY", "error")}
+    shared |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     loopback = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
     options = loopback | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
     workers = {str(n): {"cls": dask.Nanny, "options": options | {"env": shared | card}} for n, card in enumerate(cards)}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -21,6 +22,7 @@ from ...data.corpora.screening import Finding, unreadable
 from ...data.corpora.streaming import streamed
 from ...data.utterance import Utterance
 from ...errors import UsageError
+from ...log import logger
 from ..driver import ModelRun, lacking
 from ..sources import Digests, version_of
 from ..work import Work
@@ -121,10 +123,10 @@ class ShardRun:
 
     def _due(self) -> Any:
         """The clips that have no result. If a store fails, those that have been read still get theirs."""
-        settings, first = self._job.settings, 0
+        settings, first, done = self._job.settings, 0, dict(self._index)
         pairs: Any = ((unit, unit) for unit in self._units)
         if self._is_streamed:
-            pairs = streamed(self._plan.inputs, self._units, lambda unit: self._key_of(unit) not in self._index)
+            pairs = streamed(self._plan.inputs, self._units, lambda unit: self._key_of(unit) not in done)
         else:
             needed: Any = [unit for unit in self._units if self._key_of(unit) not in self._index]
             unread = {id(each.clip): each for each in unreadable(needed, self._job.run.workers)}
@@ -132,7 +134,7 @@ class ShardRun:
             with closing(pairs):
                 for unit, whole in pairs:
                     if whole is None:
-                        if (key := self._key_of(unit)) in self._index:
+                        if (key := self._key_of(unit)) in done:
                             self._rows += self._store.get(self._index[key], key)
                         elif not (settings and settings.diarization):  # Whose turns may change.
                             self._pending.append((key, self._rows[first:]))
@@ -186,8 +188,9 @@ class ShardRun:
 
     def _take(self, results: Iterator[Any]) -> None:
         total = None if self._is_streamed else len(self._pending)
+        is_quiet = total == 1 or not logger.isEnabledFor(logging.INFO)
         with closing(results):  # type: ignore[type-var]
-            for result in tqdm(results, total=total, unit="clip", leave=False, disable=None if total != 1 else True):
+            for result in tqdm(results, total=total, unit="clip", leave=False, disable=is_quiet or None):
                 self._note_archives()
                 clip, row = self._pending.popleft()
                 if isinstance(result, AudioError):

@@ -50,12 +50,14 @@ class Spread:
             return self._as_a_shard(work, self.shard, place)
         if self.ranks and self.ranks.rank:
             return self._follow(work, self.ranks, place)
-        work.check(None if place is None else Path(place))
+        work.check(path := None if place is None else Path(place))
         inputs = work.inputs()
+        work.check(path, len(inputs.units) > 1 or len(inputs.clips) < len(inputs.units))
         is_divided = self.dask or (self.ranks and not work.needs_one_process)
         if not (is_divided or inputs.is_streamed or stores.is_url(place) or self._was_divided(work, place)):
-            return work.deliver(_clips_of(work, inputs), None if place is None else Path(place), self.overwrite)
-        return self._as_shards(work, inputs, place)
+            return work.deliver(_clips_of(work, inputs), path, self.overwrite)
+        summary = self._as_shards(work, inputs, place)
+        return with_warnings_told(summary) if self.dask else summary
 
     def _was_divided(self, work: Work, place: str | None) -> bool:
         """Whether an earlier run has left shards that were not merged."""
@@ -65,6 +67,7 @@ class Spread:
         if place is None or is_one_file(place):
             raise UsageError("With --shard, --output is a folder that all shards share. Name one, and merge it later.")
         _refuse_what_cannot_be_stored(work, "--shard", True)
+        work.check(Path(place) if work.delivery["command"] != "evaluate" else None)
         plan = Plan(work, (inputs := work.inputs()), Split(inputs, inputs.units), self.overwrite)
         summary = dict[str, Any](failed=[], outdated=[], warnings=[])
         for model, job in enumerate(work.jobs):
@@ -136,6 +139,13 @@ def merge(
     with local_copy(place) as path:
         work.check(path)
         return work.deliver(clips, path, overwrite, runs)
+
+
+def with_warnings_told(summary: Summary) -> Summary:
+    """For results that were made where their log may not be read."""
+    if warnings := summary.get("warnings"):
+        logger.warning("Warnings on the results: %d, such as: %s", len(warnings), warnings[0])
+    return summary
 
 
 def _clips_of(work: Work, inputs: Inputs) -> list[Utterance]:

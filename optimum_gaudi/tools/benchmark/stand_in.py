@@ -6,7 +6,7 @@ It gives plausible text at the pace of read speech, so that all the host's work 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import cycle, islice
 from types import SimpleNamespace
 from typing import Any
@@ -113,6 +113,19 @@ class _Slots(SlotBatcher):
     def warm_up(self, rehearsal: Task | None) -> None:
         self.batch, self.usage = self._decoder, type(self.usage)()  # type: ignore[assignment]
 
+    def compute(self, chunks: Sequence[Any], tasks: Sequence[Any]) -> list[Any]:
+        """As the other batcher's."""
+        outputs: list[Any] = []
+
+        def run(chunk: Any, task: Any, slot: Any) -> Any:
+            outputs.append((yield from task(chunk.inputs, slot)))
+
+        for chunk, task in zip(chunks, tasks, strict=True):
+            self._decoder.start(partial(run, chunk, task))
+            while self._decoder.is_busy:
+                self._decoder.advance()
+        return outputs
+
 
 class _Decoder:
     """A `Batch` and its slots in one. A window's whole cost falls on encoding it."""
@@ -134,12 +147,6 @@ class _Decoder:
 
     def start(self, task: Any, owner: object = None) -> None:
         self._resume(task(self), None)
-
-    def complete(self, tasks: Sequence[Task]) -> None:
-        for task in tasks:
-            self.start(task)
-        while self._busy:
-            self.advance()
 
     def advance(self) -> None:
         writing, request, wait, seconds = self._busy.pop(0)

@@ -77,8 +77,7 @@ class WhisperPipeline(Recognizer):
         }
         self._languages = self._usable([options.language] if options.language else options.languages, warnings)
         self.language = options.language or getattr(self.config, "language", None)
-        detects = self.prompts_for(None).detects  # It refuses an unknown language now.
-        self.is_divisible = options.vad and not detects  # A doubtful chunk has the language of the one before.
+        self.prompts_for(None)  # Refuses an unknown language now.
         with self._encoding:
             hints = options.hotwords, options.prompt or ""
             self.context = prompts.context_for(self.runner.model, self.tokenizer, *hints, warnings)
