@@ -74,7 +74,7 @@ def run_job(job: Job, inputs: Any, output: Place, delivery: Mapping[str, Any], /
     options = ReadOptions.of_flags(flags, job.needs)
     refuse_unknown(flags, "This job")
     reading = {"inputs": inputs, "split": split, "options": options, "allowed_stores": allowed or ()}
-    job, command = replace(job, settings=job.settings.including(channel=channel)), job.settings.values["job"]
+    command, job = job.settings.values["job"], replace(job, settings=job.settings.including(channel=channel))
     return spread.run(Results([job], {"command": command, **delivery}, reading), output)
 
 

@@ -25,6 +25,7 @@ def test_each_object_is_read_once_and_gives_the_files_texts(run, s3, corpus, sha
     found = run("transcribe", url, "--format=jsonl")
     assert rows_in(found) == rows_in(run("transcribe", corpus, "--format=jsonl"))
     assert all(audio.startswith(f"{s3.url}/data/") for (audio,) in rows_in(found, "audio"))
+    assert what != "folder" or sum(path.endswith(".wav") for _, path in s3.requests) == 19
     assert len(set(read := s3.downloads((".wav", ".tar")))) == len(read) == (3 if what in shards else 19)
 
 

@@ -12,9 +12,9 @@ def wanted_names(clips: Sequence[Utterance]) -> Iterator[str]:
     """Each id on one line, with the channel where a recording is there with several."""
     channels = defaultdict(set)
     for clip in (clip for clip in clips if clip.channel is not None):
-        channels[clip.id, clip.audio].add(clip.channel)
+        channels[clip.id, str(clip.audio)].add(clip.channel)
     for clip in clips:
-        has_several = clip.channel is not None and len(channels[clip.id, clip.audio]) > 1
+        has_several = clip.channel is not None and len(channels[clip.id, str(clip.audio)]) > 1
         yield " ".join(clip.id.split()) + (f"-ch{clip.channel}" if has_several else "")
 
 

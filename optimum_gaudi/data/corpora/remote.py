@@ -52,11 +52,15 @@ class Stores:
             return Held(url, problem=str(error))
 
     def fill(self, held: Held) -> Held:
+        if not held.version:
+            return held
         try:
-            if held.version and 0 < held.version[0] <= _BYTES_IN_ONE_REQUEST:
-                held.fill(BytesIO(read(held.name)))
-            elif held.version:
-                with reaching(held.name) as files, files.open(held.name, block_size=_BYTES_PER_REQUEST) as file:
+            with reaching(held.name) as files:
+                if 0 < held.version[0] < _BYTES_IN_ONE_REQUEST:  # Given a range, s3fs does not ask for the size first.
+                    content = files.cat_file(held.name, start=0, end=held.version[0] + 1)
+                    if len(content) == held.version[0]:
+                        return held.fill(BytesIO(content))
+                with files.open(held.name, block_size=_BYTES_PER_REQUEST) as file:
                     held.fill(file)
         except ObjectError as error:
             return Held(held.name, problem=str(error))

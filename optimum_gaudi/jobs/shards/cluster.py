@@ -51,7 +51,9 @@ def run_on_cluster(address: str, make_plan: Callable[[], Plan], plan: Plan, plac
                 shards[future] = shard
                 return future
 
-            for future in (running := dask.as_completed([submit(Shard(number, total)) for number in range(total)])):
+            for future in (
+                running := dask.as_completed([submit(Shard(number, total)) for number in range(total)], client.loop)
+            ):
                 shard = shards.pop(future)
                 try:
                     future.result()

@@ -113,7 +113,7 @@ def _whole_set(store: Store, total: int | None) -> list[Shard]:
 
 def _refuse_misfits(place: str, headers: dict[Shard, Header]) -> None:
     """Those that differ from most."""
-    groups = defaultdict(list)
+    groups = defaultdict[int, list[Header]](list)
     for header in headers.values():
         groups[next((key for key in groups if not _fault(groups[key][0], header)), len(groups))].append(header)
     usual, faults, reached = max(groups.values(), key=len)[0], defaultdict(list), 0
