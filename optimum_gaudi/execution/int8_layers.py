@@ -25,10 +25,8 @@ class Int8Layers(FloatLayers):
 
     def __init__(self, model: Any) -> None:
         self._largest_pair = int8.largest_pair() or 0
-        self._stepping = weakref.WeakSet[nn.Module]()
-        """The layers that a decoder calls for each token, where those have a kernel of their own."""
-        if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and int8.prefers_fbgemm():
-            self._stepping.update([*model.get_decoder().modules(), model.get_output_embeddings()])
+        stepping = model.stepping_layers() if hasattr(model, "stepping_layers") and int8.prefers_fbgemm() else []
+        self._stepping = weakref.WeakSet[nn.Module](stepping)
         first = takewhile(lambda pair: isinstance(pair[1], nn.Conv1d), heavy_layers(model))
         self._last_convolution = next((name for name, each in reversed([*first]) if _is_matmul(each)), "")
         """Of those at the model's input."""

@@ -1,5 +1,6 @@
 """The one driver behind `transcribe`, `evaluate`, `align`, `classify` and `embed`."""
 
+import math
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -24,6 +25,7 @@ from .outputs import Output
 from .settings import Settings
 from .writer import Writer
 
+_HEADERS_PER_WORKER = 64
 _NAMES = {"text": "transcript", "label": "label"}
 
 
@@ -137,7 +139,9 @@ def drive(job: Job, output: Output, stored: Run | None = None, failed: Sequence[
 def _screened(clips: list[Utterance], job: Job, outcome: Outcome, is_all: bool) -> list[Utterance]:
     """Reads every header, so that a mistake shows before the model is loaded."""
     needs, workers = job.needs, job.run.workers
-    found = unreadable(clips, default_workers() * (len(clips) > 1) if workers is None else workers)
+    found = unreadable(
+        clips, min(default_workers(), math.ceil((len(clips) - 1) / _HEADERS_PER_WORKER)) if workers is None else workers
+    )
     if is_all:
         refuse_if_mostly_unreadable(clips, found, share=1)
     for clip in without(clips, found):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -141,8 +141,12 @@ class GaudiTrainer(Trainer):
         """As in transformers, but True resumes from the newest whole checkpoint, or starts afresh if there is none."""
         checkpoint = self._checkpoints.choose(resume_from_checkpoint, self._batches.identity, self._fixed_flags)
         remedy = memory_remedy(self._device.backend, training=True)
-        with explained_if_out_of_memory(remedy), self._while_training, self._termination.listening():
-            self._while_training.callback(self._batches.close)
+        with (
+            explained_if_out_of_memory(remedy),
+            self._while_training,
+            self._termination.listening(),
+            closing(self._batches),
+        ):
             output = super().train(checkpoint, *args, **kwargs)
         return output._replace(training_loss=output.metrics["train_loss"])
 

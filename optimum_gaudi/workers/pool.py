@@ -115,8 +115,9 @@ def _carry_out(call: Call) -> None:
     try:
         result = call.work[0](*call.work[1:])
     except Exception as error:
-        result = error
-    call.done(result)
+        call.done(error)  # Here, as a variable would make a cycle with its traceback.
+    else:
+        call.done(result)
 
 
 class _Place:

@@ -126,7 +126,8 @@ def test_the_recordings_length_outlasts_its_file(corpus, tmp_path):
     assert recording.duration == pytest.approx(sum(clip.duration for clip in clips))
 
 
-@pytest.mark.parametrize("kind", ["ctc", pytest.param("whisper", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ctc", "whisper"])
 def test_feeding_runs_whole_jobs_on_a_stand_in(kind, checkpoint, corpus, tmp_path, capsys, monkeypatch):
     model, written, write = write_whisper(tmp_path / "m") if kind == "whisper" else checkpoint, [], Lines.write
     monkeypatch.setattr(Lines, "write", lambda lines, items: written.extend(items) or write(lines, items))

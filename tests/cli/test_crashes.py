@@ -74,7 +74,7 @@ def killed_in_turn(words, folder, stride):
 
 @pytest.mark.parametrize(
     ("job", "stride"),
-    [pytest.param(job, 5, marks=[] if job == "evaluate" else pytest.mark.slow) for job in JOBS]
+    [pytest.param(job, 5, marks=pytest.mark.slow) for job in JOBS]
     + [pytest.param(job, 1, marks=pytest.mark.long) for job in JOBS],
 )
 def test_a_killed_job_ends_as_an_unbroken_one(

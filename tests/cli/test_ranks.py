@@ -17,6 +17,7 @@ from optimum_gaudi.jobs.shards import store
 from ..helpers import write_corpus
 from ..processes import free_port, run_processes
 
+pytestmark = pytest.mark.slow
 ALONE = ["--device", "cpu", "--dtype", "float32", "--batch_size", "1"]
 
 
@@ -44,7 +45,7 @@ def alone(capsys, *words):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_evaluate_gives_the_rows_and_the_wer_of_one_process(checkpoint, corpus, tmp_path, capsys, ranks):
     words = ["evaluate", corpus, "--split", "all", "--model", checkpoint, *ALONE, "--json", "--output"]
     expected = json.loads(alone(capsys, *words, tmp_path / "one.csv"))
@@ -57,7 +58,7 @@ def test_evaluate_gives_the_rows_and_the_wer_of_one_process(checkpoint, corpus, 
     assert (tmp_path / "1.1").read_text() == ""
 
 
-@pytest.mark.parametrize("goes_on_with", [pytest.param(3, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize("goes_on_with", [3, 1])
 def test_a_killed_job_goes_on_with_any_number(checkpoint, corpus, tmp_path, capsys, goes_on_with):
     words = ["transcribe", corpus, "--model", checkpoint, *ALONE, "--format", "jsonl"]
     expected, words = alone(capsys, *words), [*words, "--output", tmp_path / "out.jsonl"]
@@ -106,7 +107,6 @@ def test_rows_of_a_parquet_file_reach_the_other_rank(checkpoint, corpus, tmp_pat
     assert (tmp_path / "0.1").read_text() == alone(capsys, *words)
 
 
-@pytest.mark.slow
 def test_torchrun_itself(checkpoint, corpus, capsys):
     words = ["transcribe", str(corpus), "--model", str(checkpoint), *ALONE]
     launcher = [

@@ -196,6 +196,7 @@ def slow_voice_detection(folder):
     vad.silero = lambda: detect
 
 
+@pytest.mark.slow
 def test_silent_uploads_hold_up_no_clip_and_stop_when_their_clients_leave(tiny_whisper, tmp_path):
     soundfile.write(silence := io.BytesIO(), np.zeros(3600 * 1000, np.int16), 1000, format="FLAC")
     with serving(tiny_whisper, tmp_path, "--temperature", 0, before=slow_voice_detection) as server:

@@ -13,6 +13,8 @@ from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 from ..helpers import accept_any_alignment
 from .formats import WRITERS, tar_of
 
+pytestmark = pytest.mark.slow
+
 
 def rows_in(text, *keys):
     return [[json.loads(line)[key] for key in keys or ("id", "text", "words")] for line in text.splitlines()]

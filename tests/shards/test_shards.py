@@ -19,6 +19,8 @@ from ..processes import Noted
 
 # ruff: noqa: F811
 
+pytestmark = pytest.mark.slow
+
 JOBS = {
     "lines": (["transcribe"], "a.jsonl"),
     "subtitles": (["transcribe", "--format=srt", "--max_line_width=9"], "out"),

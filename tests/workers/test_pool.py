@@ -13,7 +13,7 @@ from optimum_gaudi.workers import cores, patience, pool, process
 from optimum_gaudi.workers.parcels import Arena, Inherited
 from optimum_gaudi.workers.pool import Processes, WorkerError
 
-pytestmark = pytest.mark.skipif(not pool.CAN_FORK, reason="needs Linux")
+pytestmark = needs_linux = pytest.mark.skipif(not pool.CAN_FORK, reason="needs Linux")
 
 
 def crash():

@@ -26,10 +26,11 @@ from optimum_gaudi.workers import patience
 from ..inference.test_engine import AUDIO, finish, online, transcriber, whisper  # noqa: F401
 from ..inference.test_transcriber import load
 from ..processes import Noted, start_process
-from .test_pool import crash, hang, pytestmark  # noqa: F401
+from .test_pool import crash, hang, needs_linux
 
 # ruff: noqa: F811
 
+pytestmark = [needs_linux, pytest.mark.slow]
 CLIPS = [AUDIO[700 * number :][: 6000 + 900 * number] for number in range(24)]
 
 
@@ -162,7 +163,6 @@ def test_no_process_and_no_shared_memory_is_left(checkpoint, corpus, tmp_path, e
         job.kill()
 
 
-@pytest.mark.slow
 def test_a_script_needs_no_guard_and_no_file(checkpoint, corpus):
     """From standard input, as in a notebook, there is no main module that a worker could import."""
     script = f"""import glob, optimum_gaudi

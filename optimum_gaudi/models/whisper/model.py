@@ -138,6 +138,10 @@ class ForConditionalGeneration(StaticGeneration, StaticHead):
         loss = None if labels is None else cross_entropy(logits, labels.to(logits.device))
         return self._as_requested(Seq2SeqLMOutput(loss=loss, logits=logits, **rest), return_dict)
 
+    def stepping_layers(self) -> list[torch.nn.Module]:
+        """Those that decoding calls for each token, with only a few rows."""
+        return [*self.model.decoder.modules(), self.proj_out]
+
     def count_loss_terms(self, inputs: Mapping[str, Any]) -> int | None:
         return int((inputs["labels"] != -100).sum()) if "labels" in inputs else None
 

@@ -173,6 +173,7 @@ def run(checkpoint, capsys):
     return command
 
 
+@pytest.mark.slow
 def test_the_command_and_the_class_search_alike_in_any_batch(run, checkpoint, corpus, arpa, tmp_path):
     flags = ["transcribe", corpus, "--format", "jsonl", "--window_seconds", 1, "--batch_size", 4]
     rows = [json.loads(line) for line in run(*flags, "--lm", arpa, "--lm_weight", 2, "--hotwords", "Dab").splitlines()]
