@@ -32,6 +32,8 @@ from tests.shards.formats import write_nemo, write_shar, write_webdataset
 from tests.shards.s3 import S3
 
 MODEL = "facebook/wav2vec2-base-960h"
+SPEED = 1000
+"""Of the stand-in, in seconds of padded audio per second."""
 
 
 def formats(clips, scratch):
@@ -57,16 +59,17 @@ def formats(clips, scratch):
         model, s3.delay = model_of(MODEL, {"dtype": "float32"}), 0.05
         install(device := StandIn(), pipeline := model.recognizer())
         job = Job.of(model, model.recognizer_kind, lambda _: pipeline, None, job="transcribe")
-        for speed in (100, 1000):
-            seconds = {name: [] for name in places}
-            for turn in range(1 if speed == 100 else 3):
-                for name, place in places.items():
-                    device.start(1 / speed / 16_000)
-                    started = time.perf_counter()
-                    run_job(job, place, scratch / f"{speed}-{turn}-{name}.jsonl", {"format": None})
-                    seconds[name].append(time.perf_counter() - started)
-            ratios = (f"{x} {statistics.median(seconds['files']) / statistics.median(seconds[x]):.2f}" for x in places)
-            print(f"At {speed} padded audio s/s, files take {statistics.median(seconds['files']):.1f} s:", *ratios)
+        for place in (places["files"], places["NeMo"]):  # Each has shapes of its own to warm up.
+            run_job(job, place, scratch / f"warm-{place.name}.jsonl", {"format": None})
+        seconds = {name: [] for name in places}
+        for turn in range(3):
+            for name, place in places.items():
+                device.start(1 / SPEED / 16_000)
+                started = time.perf_counter()
+                run_job(job, place, scratch / f"{turn}-{name}.jsonl", {"format": None})
+                seconds[name].append(time.perf_counter() - started)
+        files = statistics.median(seconds["files"])
+        print(f"Files take {files:.1f} s:", *(f"{x} {files / statistics.median(seconds[x]):.2f}" for x in places))
 
 
 def measured(*words):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..backends.cpu import int8
 from ..backends.cpu.frames import windows
+from ..models.port import StaticHead
 from .float_layers import FloatLayers, shallow_copy
 from .preparation import heavy_layers
 
@@ -25,8 +26,8 @@ class Int8Layers(FloatLayers):
 
     def __init__(self, model: Any) -> None:
         self._largest_pair = int8.largest_pair() or 0
-        stepping = model.stepping_layers() if hasattr(model, "stepping_layers") and int8.prefers_fbgemm() else []
-        self._stepping = weakref.WeakSet[nn.Module](stepping)
+        stepping = model.stepping_layers() if isinstance(model, StaticHead) else []
+        self._stepping = weakref.WeakSet[nn.Module](stepping if stepping and int8.prefers_fbgemm() else ())
         first = takewhile(lambda pair: isinstance(pair[1], nn.Conv1d), heavy_layers(model))
         self._last_convolution = next((name for name, each in reversed([*first]) if _is_matmul(each)), "")
         """Of those at the model's input."""

@@ -109,6 +109,10 @@ class StaticHead(PortedModel):
     labels_per: str | None = None
     """One of "clip", "frame" or "token": how its labels are padded."""
 
+    def stepping_layers(self) -> list[nn.Module]:
+        """Those that decoding calls for each token, with only a few rows."""
+        return []
+
     @classmethod
     def configure(cls, config: Any, settings: Mapping[str, Any]) -> None:
         """Write a recipe's flags into `config`. They have wav2vec2's names."""

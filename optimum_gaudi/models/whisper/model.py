@@ -139,7 +139,6 @@ class ForConditionalGeneration(StaticGeneration, StaticHead):
         return self._as_requested(Seq2SeqLMOutput(loss=loss, logits=logits, **rest), return_dict)
 
     def stepping_layers(self) -> list[torch.nn.Module]:
-        """Those that decoding calls for each token, with only a few rows."""
         return [*self.model.decoder.modules(), self.proj_out]
 
     def count_loss_terms(self, inputs: Mapping[str, Any]) -> int | None:
