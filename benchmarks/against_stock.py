@@ -54,7 +54,7 @@ def main() -> None:
         f"stock, batches of {size}": partial(stock_texts, stock, processor, size) for size in options.batch_sizes
     }
     for dtype in options.dtypes:
-        contenders[dtype] = Transcriber.from_pretrained(options.model, device="cpu", dtype=dtype)
+        contenders[dtype] = Transcriber.from_pretrained(options.model, device="cpu", dtype=dtype, workers=0)
     for transcribe in contenders.values():
         transcribe(audio[:1])
     times = np.array(

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -129,9 +130,11 @@ def write(place: str, content: bytes) -> None:
 
 def remove(place: str) -> None:
     """A folder with all that it holds, if it is there."""
-    with reaching(place) as files:
-        if files.exists(place):
-            files.rm(place, recursive=True)
+    with reaching(place) as files:  # Its `rm` would take brackets in a name for a pattern.
+        for name in objects_under(place) if is_url(place) else ():
+            files.rm_file(join(place, name))
+        if not is_url(place) and os.path.isdir(place):
+            shutil.rmtree(place)
 
 
 @contextmanager

@@ -142,10 +142,8 @@ def _chosen(model: Any, flags: dict[str, Any]) -> Any:
 
 def _journal(first: Path | None, number: int, job: Job, own: Any, clips: Any, overwrite: bool) -> Journal | None:
     """Each model has its own."""
-    if first is None:
+    if first is None or job.settings is None:
         return None
-    if job.settings is None:
-        raise UsageError("An output is kept with the digest of its model's files. Pass the model's folder or name.")
     path = first.with_suffix(f".{number + 1}.journal") if number else first
     return Journal(path, job.settings.including(**own), clips, overwrite)
 

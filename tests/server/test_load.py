@@ -18,6 +18,7 @@ import soundfile
 
 from optimum_gaudi import Transcriber
 from optimum_gaudi.cli import main
+from optimum_gaudi.data.utterance import Utterance
 from optimum_gaudi.inference.engine.rows import RowBatcher
 from optimum_gaudi.inference.segmenters import vad
 
@@ -205,8 +206,30 @@ def test_silent_uploads_hold_up_no_clip_and_stop_when_their_clients_leave(tiny_w
                 stack.enter_context(server.begin(silence.getvalue()))
             until(lambda: server.metric("requests_waiting") == 6)
             assert server.post(noise(0.5)).status_code == 200 and server.metric("requests_waiting") == 6
+            assert server.metric("device_wait_seconds_total") > 0
         until(lambda: server.metric("requests_total", status="499") == 6 and not server.metric("requests_waiting"))
         time.sleep(0.2)
         blocks = len((tmp_path / "blocks").read_text())
         time.sleep(0.3)
         assert len((tmp_path / "blocks").read_text()) == blocks < 6 * 3600 / 33
+
+
+def deadly_audio(_):
+    """A clip of 0.7 s kills the process that decodes it, and one of 0.8 s the one that has read its header."""
+    blocks, span = Utterance.blocks, Utterance._span_in
+
+    def unless(seconds, own, result):
+        return os.kill(os.getpid(), signal.SIGKILL) if own == seconds else result
+
+    Utterance.blocks = lambda clip, rate: unless(0.7, clip.duration, blocks(clip, rate))
+    Utterance._span_in = lambda clip, decoder: unless(0.8, decoder.seconds, span(clip, decoder))
+
+
+@pytest.mark.slow
+def test_an_upload_that_kills_its_worker_fails_alone(checkpoint, tmp_path):
+    with serving(checkpoint, tmp_path, before=deadly_audio) as server:
+        expected = server.post(good := noise(0.5)).json()
+        for seconds in (0.7, 0.8):
+            reply = server.post(noise(seconds))
+            assert reply.status_code == 400 and "crashed" in reply.text
+            assert server.post(good).json() == expected

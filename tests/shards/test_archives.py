@@ -163,3 +163,15 @@ def test_a_tar_beside_its_unpacked_audio_is_no_input(run, audio, tmp_path):
     tar_of(tmp_path / "download.tar", {"a.wav": audio[0]})
     (tmp_path / "a.wav").write_bytes(audio[0])
     assert rows_in(run("transcribe", tmp_path, "--format=jsonl"), "audio") == [[str(tmp_path / "a.wav")]]
+
+
+def test_paths_with_brackets_links_and_parents(run, audio, tmp_path, monkeypatch):
+    for name in ("tars [1]", "here"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "tars [1]/a.tar").symlink_to(tar_of(tmp_path / "blob", {"a.wav": audio[0]}))
+    monkeypatch.chdir(tmp_path / "here")
+    for data in ("../tars [1]", "../tars [1]/a.tar"):
+        for flags in ([], ["--overwrite"]):
+            run("transcribe", data, "--shard=0/1", "--output=../parts [x]", *flags)
+        assert rows_in(run("merge", "../parts [x]", "--format=jsonl"), "audio") == [["../tars [1]/a.tar/a.wav"]]
+        assert len(list((tmp_path / "parts [x]").rglob("results-*"))) <= 2

@@ -46,6 +46,8 @@ class Spread:
 
     def run(self, work: Work, output: Place) -> Summary:
         place = None if output is None else stores.checked(output)
+        if (place or self.dask) and not all(job.settings for job in work.jobs):
+            raise UsageError("An output is kept with the digest of its model's files. Pass the model's folder or name.")
         if self.shard:
             return self._as_a_shard(work, self.shard, place)
         if self.ranks and self.ranks.rank:
@@ -120,8 +122,11 @@ class Spread:
 
     def _folder(self, work: Work, place: str | None, run: str, is_on_one_machine: bool) -> str:
         """A hidden one beside the output, for the shards."""
+        if place is None and is_on_one_machine:
+            os.makedirs(folder := os.path.join(tempfile.gettempdir(), f".optimum-gaudi-{run}"), 0o700, exist_ok=True)
+            return folder
         if place is None:
-            return os.path.join(tempfile.gettempdir() if is_on_one_machine else os.getcwd(), f".optimum-gaudi-{run}")
+            return os.path.abspath(f".optimum-gaudi-{run}")
         folder, name = stores.split(place) if is_one_file(place) else (place, work.delivery["command"])
         return stores.join(folder, f".{name}.shards")
 
