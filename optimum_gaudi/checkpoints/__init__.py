@@ -1,6 +1,7 @@
 """Loading checkpoints, with one-line errors."""
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +21,9 @@ from ..models.port import Port, Task
 from ..models.registry import check_model_type, port_for
 from .identity import digest_of_all, file_digest, setting_files, weight_files
 from .lora import LoraFolder
+
+# While it loads, transformers patches its own classes. Two threads at once would leave them so, and weights untied.
+_LOADING = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,7 @@ class Checkpoint:
         with (
             self._explained("weights of", "Check that model.safetensors is whole and matches config.json"),
             unpartitioned(),
+            _LOADING,
         ):
             model, report = port.tasks[task].from_pretrained(
                 self.name,

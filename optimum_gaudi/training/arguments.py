@@ -1,7 +1,7 @@
 """GaudiTrainingArguments: optimum-habana's names, with defaults that come from detection."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -49,8 +49,10 @@ class GaudiTrainingArguments(LegacyArguments):
     batch_seconds: float | None = option(
         None, "The recipes: padded audio per device and batch, in place of batch sizes."
     )
-    workers: int | None = option(
-        None, "The recipes: processes that make batches. Default: one per core, none on a CPU."
+    workers: int | None = field(
+        default=None,
+        kw_only=True,
+        metadata={"help": "The recipes: processes that make batches. Default: one per core, none on a CPU."},
     )
     head_only_steps: int = option(0, "First steps in which only the head is updated.")
     early_stopping_patience: int | None = option(

@@ -5,6 +5,7 @@ import shutil
 import threading
 
 import pytest
+from transformers import PreTrainedModel
 
 import optimum_gaudi
 from optimum_gaudi.data.corpora.corpus import ReadOptions
@@ -106,7 +107,7 @@ def test_a_stopped_shard_does_only_the_rest_and_a_changed_or_mended_file_again(r
 
 
 def test_a_shard_may_run_twice_at_once(run, checkpoint, corpus, tmp_path):
-    together, summaries = threading.Barrier(2), []
+    together, summaries, tie = threading.Barrier(2), [], PreTrainedModel.tie_weights
 
     def shard():
         together.wait()
@@ -114,6 +115,7 @@ def test_a_shard_may_run_twice_at_once(run, checkpoint, corpus, tmp_path):
 
     for thread in [thread.start() or thread for thread in (threading.Thread(target=shard) for _ in range(2))]:
         thread.join()
+    assert PreTrainedModel.tie_weights is tie  # transformers replaces it while a model loads.
     assert [each["clips"] for each in summaries] == [19, 19] and run("merge", tmp_path) == run("transcribe", corpus)
 
 

@@ -151,6 +151,8 @@ def _epoch(frontend: Any, device: StandIn, workers: int, folder: Path) -> Callab
     """The headers are read and the buckets planned already, as they are once for all epochs."""
     dataset = SpeechDataset([Utterance(path.name, str(path)) for path in sorted(folder.iterdir())], frontend)
     dataset = replace(dataset, labels=[[1] * int(15 * clip.duration) for clip in dataset.clips])
+    if frontend.has_fixed_window:
+        dataset = replace(dataset, max_seconds=frontend.window / frontend.sampling_rate)
     loader = BucketLoader(dataset, BucketSampler(dataset.plan(_TRAINING_ROWS, None, 8), seed=0), workers)
 
     def run() -> None:
