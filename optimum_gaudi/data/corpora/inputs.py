@@ -62,8 +62,7 @@ class Inputs:
 
     @property
     def is_streamed(self) -> bool:
-        """Whether some audio can be had only by `streamed`."""
-        return any(isinstance(unit, Archive) or is_url(unit.audio) for unit in self.units)
+        return any(map(needs_streaming, self.units))
 
     def _on_disk(self, name: str, may_be_on_the_hub: bool) -> Sequence[Unit]:
         path, options = Path(name), self.options
@@ -125,6 +124,11 @@ class Inputs:
         corpus.report(whole=is_whole)
         self.split = None if is_whole else wanted
         return clips
+
+
+def needs_streaming(unit: Unit) -> bool:
+    """Whether its audio can be had only by `streamed`."""
+    return isinstance(unit, Archive) or is_url(unit.audio)
 
 
 def _standard_input() -> InMemoryAudio:

@@ -1,6 +1,5 @@
 """One shard: a whole job that can be resumed, and reads only its own audio."""
 
-import hashlib
 import json
 import logging
 from collections import deque
@@ -17,7 +16,8 @@ from ... import stores
 from ...data.audio.decoders import AudioError
 from ...data.audio.held import Held
 from ...data.corpora.archives.finding import Archive
-from ...data.corpora.inputs import EACH, Inputs, Unit, each_channel
+from ...data.corpora.inputs import EACH, Inputs, Unit, each_channel, needs_streaming
+from ...data.corpora.layouts.own_outputs import digest_of
 from ...data.corpora.screening import Finding, unreadable
 from ...data.corpora.streaming import streamed
 from ...data.utterance import Utterance
@@ -119,7 +119,7 @@ class ShardRun:
 
     @cached_property
     def _is_streamed(self) -> bool:
-        return any(isinstance(unit, Archive) or stores.is_url(unit.audio) for unit in self._units)
+        return any(map(needs_streaming, self._units))
 
     def _due(self) -> Any:
         """The clips that have no result. If a store fails, those that have been read still get theirs."""
@@ -179,7 +179,7 @@ class ShardRun:
             audio, text = unit.audio, self._job.settings and self._job.settings.text_digest(unit)
             version = version_of(audio) if isinstance(audio, str) else getattr(audio, "version", None) or audio.digest()
             parts = str(audio), version, text, unit.id, unit.offset, unit.stated_duration, unit.channel, unit.language
-        return hashlib.sha256(ascii((self.identity, parts)).encode()).hexdigest()[:32]
+        return digest_of(ascii((self.identity, parts)).encode())
 
     def _encoded(self, pipeline: Any, digests: Digests, clip: Utterance, result: Any) -> _Encoded:
         """On a host worker."""
@@ -204,8 +204,8 @@ class ShardRun:
     def _one_by_one(self, run: ModelRun, then: Any, clips: Iterable[Utterance], attempts: str) -> None:
         """Each is noted before it is begun."""
         for clip in clips:
-            marks = [f"{attempts}{number}{self._key_of(clip)}" for number in range(_DEATHS_TO_BLAME)]
-            marks = [hashlib.sha256(mark.encode()).hexdigest()[:32] for mark in marks]
+            key = self._key_of(clip)
+            marks = [digest_of(f"{attempts}{number}{key}".encode()) for number in range(_DEATHS_TO_BLAME)]
             if free := next((mark for mark in marks if mark not in self._index), None):
                 self._packer.put(free, "[]")
                 self._packer.flush()

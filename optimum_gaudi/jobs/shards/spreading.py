@@ -56,7 +56,7 @@ class Spread:
         inputs = work.inputs()
         work.check(path, len(inputs.units) > 1 or len(inputs.clips) < len(inputs.units))
         is_divided = self.dask or (self.ranks and not work.needs_one_process)
-        if not (is_divided or inputs.is_streamed or stores.is_url(place) or self._was_divided(work, place)):
+        if not is_divided and _is_on_disk(inputs, place) and not self._was_divided(work, place):
             return work.deliver(_clips_of(work, inputs), path, self.overwrite)
         summary = self._as_shards(work, inputs, place)
         return with_warnings_told(summary) if self.dask else summary
@@ -96,7 +96,8 @@ class Spread:
             ShardRun(plan, model, shard, folder).run(job.load)
 
     def _as_shards(self, work: Work, inputs: Inputs, place: str | None) -> Summary:
-        _refuse_what_cannot_be_stored(work, "--dask, tar shards or a store", not _is_on_disk(inputs, place))
+        is_on_disk = _is_on_disk(inputs, place)
+        _refuse_what_cannot_be_stored(work, "--dask, tar shards or a store", not is_on_disk)
         plan, ranks = _plan(work, inputs, place, self.overwrite), self.ranks
         is_here = ranks.share_a_machine if ranks else self.dask in (None, LOCAL)
         folder = self._folder(work, place, ranks.run if ranks else uuid.uuid4().hex, is_here)
@@ -109,7 +110,7 @@ class Spread:
             if ranks:
                 ranks.finish()
             runs = [StoredRun(Store(folder, model), total, bool(ranks)) for model in range(len(work.jobs))]
-            if not _is_on_disk(inputs, place):
+            if not is_on_disk:
                 return merge(runs, type(work), place, self.overwrite)
             for run in runs:
                 if run.header["inputs"] != plan.split.digest:
