@@ -1,7 +1,6 @@
 """The loop around a decoder's step. Each slot of its batch runs a task, and takes the next when that one ends."""
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,22 +13,15 @@ from ..models.whisper.decoding.search import Request, Written
 from ..models.whisper.prompts import DETECT
 from .plan import ExecutionPlan
 from .runner import Runner
+from .stepping import DOES_NOT_ADVANCE, STEPS_PER_READ, Counts, Stepper
 
-STEPS_PER_READ, MOST_SPANS = 8, 15
+MOST_SPANS = 15
 # Whole vectors, so that the order of a row's sums does not depend on how long its neighbours are.
 _POSITIONS_AT_A_TIME = 32
 
 Writing = Generator[Request, Written, Any]
 Task = Callable[["Slot"], Writing]
 """It has its slot encode a window, then yields each request and is sent what was written."""
-
-
-@dataclass
-class Counts:
-    steps: int = 0
-    reads: int = 0
-    slot_steps: int = 0
-    busy_slot_steps: int = 0
 
 
 class Slot:
@@ -75,20 +67,16 @@ class Slot:
         return rows[len(prompt) - 1 : len(tokens) - 1, 0], rows[len(prompt) - 1 : len(tokens), 1 : 1 + frames]
 
 
-class Batch:
-    """Good while the runner is held exclusively. It shares its buffers and graphs with the next of the same size."""
-
+class Batch(Stepper):
     def __init__(self, runner: Runner, slots: int, beams: int, counts: Counts, no_speech: int | None = None) -> None:
         """`no_speech` is the token whose probability is reported."""
-        self._backend, self.is_static, self.counts = runner.backend, runner.plan.is_static, counts
         kind = runner.backend.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         model = runner.prepare(autocast)
-        make, settings = model.decoding_state, (slots, beams, autocast, no_speech, self.is_static)
-        self.state, *graphs = runner.stateful(
-            (*settings, make.constants_of(model)), lambda: make(model, *settings), *make.GRAPHS
-        )
-        self.state.model, self._graphs = model, dict(zip(make.GRAPHS, graphs, strict=True))
+        make, settings = model.decoding_state, (slots, beams, autocast, no_speech, runner.plan.is_static)
+        key = *settings, make.constants_of(model)
+        super().__init__(runner, key, lambda: make(model, *settings), make.GRAPHS, counts)
+        self.state.model = model
         self.state.rules.load(model.generation_config)
         self._size, self._busy = slots, dict[int, Slot]()
         self._steps_per_read = 1 if kind == "cpu" and not self.is_static else STEPS_PER_READ
@@ -129,21 +117,15 @@ class Batch:
                 self.counts.busy_slot_steps += written.steps
                 self._resume(slot, written)
             elif slot.position >= slot.request.limit:
-                raise UsageError("The decoder's replayed step does not advance. Add --no_graphs, and run the doctor.")
+                raise UsageError(DOES_NOT_ADVANCE)
 
     def complete(self, tasks: Sequence[Task]) -> None:
         waiting = list(reversed(tasks))
         while waiting or self._busy:
             self.start(waiting.pop()) if waiting and self.has_room else self.advance()
 
-    @torch.no_grad()
     def run(self, graph: str, slot: int | None, *inputs: Tensor) -> Tensor:
-        inputs = inputs if slot is None else (torch.tensor([slot]), *inputs)
-        # Copies, as a later replay overwrites the tensors that were captured.
-        device, layout = self.state.model.device, torch.contiguous_format
-        output = self._graphs[graph](*(each.to(device, copy=True, memory_format=layout) for each in inputs))
-        self._backend.mark_step()
-        return output
+        return self.launch(graph, *(inputs if slot is None else (torch.tensor([slot]), *inputs)))
 
     def read(self, tensor: Tensor) -> Tensor:
         self.counts.reads += 1

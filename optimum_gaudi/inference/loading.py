@@ -23,17 +23,18 @@ from .pipelines.align.aligner import Aligner
 from .pipelines.base import Recognizer
 from .pipelines.ctc.pipeline import CTCPipeline
 from .pipelines.ctc.search.lexicon import with_language_model
+from .pipelines.transducer.pipeline import TransducerPipeline
 from .pipelines.vectors import Labels, VectorPipeline
 from .pipelines.whisper.pipeline import WhisperPipeline
 
-_RECOGNIZERS: dict[str, Any] = {"ctc": CTCPipeline, "seq2seq": WhisperPipeline}
+_RECOGNIZERS: dict[str, Any] = {"ctc": CTCPipeline, "seq2seq": WhisperPipeline, "transducer": TransducerPipeline}
 
 
 def recognizer_for(model: Any, extractor: Any, tokenizer: Any, run: RunOptions, options: DecodingOptions) -> Recognizer:
     """For a model where it is. `run.dtype` may be a `Precision` that has been chosen already."""
     ensure_adapted(model)
     if (head := static_head(model)) is None or head.task not in _RECOGNIZERS:
-        raise UsageError(f"{type(model).__name__} cannot transcribe. Pass Whisper, or a model with a CTC head.")
+        raise UsageError(f"{type(model).__name__} cannot transcribe. Pass Whisper, a transducer or a CTC model.")
     home, precision = Checkpoint(head.name_or_path), run.dtype
     if not isinstance(precision, Precision):
         backend = select_backend(model.device.type)
@@ -118,7 +119,8 @@ class Model:
             if pool is not None:
                 raise UsageError("A speaker vector has no frames to pool. Drop --pool, or add --layer.")
             return self._vectors(self._weights(task), "embeddings")
-        model = self._weights(task if task not in (None, "pretraining") else "ctc", needs_head=False)
+        usual = self.checkpoint.port().recognition_task
+        model = self._weights(usual if task is None or task == "pretraining" else task, needs_head=False)
         return self._vectors(LayerFeatures(model, layer), "last_hidden_state", pools=pool != "none")
 
     def _weights(self, task: Task, remedy: str = "Choose a trained checkpoint", needs_head: bool = True) -> Any:

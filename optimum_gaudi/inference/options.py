@@ -17,9 +17,10 @@ from typing import Any, NamedTuple, TypeVar
 from ..errors import UsageError
 from ..execution.precisions import FP8_TARGETS, PRECISIONS
 
-CTC, WHISPER, ALIGN, VECTORS = "a CTC model", "Whisper", "align", "a model that writes no text"
+CTC, WHISPER, TRANSDUCER = "a CTC model", "Whisper", "a transducer"
+ALIGN, VECTORS = "align", "a model that writes no text"
 """The kinds of pipeline, as messages name them."""
-TEXT, ENCODERS = (CTC, WHISPER), (CTC, ALIGN, VECTORS)
+TEXT, ENCODERS = (CTC, WHISPER, TRANSDUCER), (CTC, TRANSDUCER, ALIGN, VECTORS)
 EVERY_KIND = (*TEXT, ALIGN, VECTORS)
 _FALLBACK, _MOST_TEMPERATURES = (0, 0.2, 0.4, 0.6, 0.8, 1), 20
 CHANNELS = "channels"
@@ -124,9 +125,14 @@ class DecodingOptions(Options):
     """The choices that change a result."""
 
     language: str | None = option(
-        None, "Whisper's, else each row's or detected; or an MMS model's adapter", (*TEXT, ALIGN), served=["language"]
+        None,
+        "Whisper's, else each row's or detected; or an MMS model's adapter",
+        (CTC, WHISPER, ALIGN),
+        served=["language"],
     )
-    languages: Sequence[str] = option((), "Whisper: detect among these only", served=["languages"], nargs="+")
+    languages: Sequence[str] = option(
+        (), "Whisper: detect among these only", (CTC, WHISPER), served=["languages"], nargs="+"
+    )
     row_languages: bool = option(True, None, (*TEXT, ALIGN))
     """Whether a corpus's language column counts."""
     task: str | None = option(None, "Whisper: translate writes English", choices=["transcribe", "translate"])
@@ -137,7 +143,7 @@ class DecodingOptions(Options):
     speakers: str | os.PathLike[str] | None = option(
         None, "say who speaks: channels, or a diariser's RTTM file or a folder of them", (*TEXT, ALIGN)
     )
-    vad: bool = option(True, "Whisper: decode everything, also what is not speech", [WHISPER])
+    vad: bool = option(True, "Whisper, transducers: decode everything, also what is not speech", (WHISPER, TRANSDUCER))
     temperature: float | Sequence[float] | None = option(
         None,
         "Whisper: those to try in turn for a window that fails; default: 0 0.2 0.4 0.6 0.8 1",
@@ -166,9 +172,9 @@ class DecodingOptions(Options):
     )
     window_seconds: float | None = option(
         None,
-        "take longer clips in windows of this length; default: those over 40 s, in 8 s for text and else in 20 s",
+        "take longer clips in windows of this length; default: those over 40 s, in 8 s for CTC and else in 20 s",
         ENCODERS,
-        usual=lambda options, kind: 20.0 if kind == VECTORS else 8.0,
+        usual=lambda options, kind: 20.0 if kind in (TRANSDUCER, VECTORS) else 8.0,
         limits=(1.0, 600.0),
     )
     whole_seconds: float | None = option(None, None, ENCODERS, usual=lambda options, _: options.window_seconds or 40.0)

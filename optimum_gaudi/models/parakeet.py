@@ -24,7 +24,7 @@ from .wav2vec2.backbone import AudioModel
 _MaskedOutput = getattr(stock, "ParakeetEncoderModelOutput", None)
 
 
-class _Frontend(FilterBankFrontend):
+class ParakeetFrontend(FilterBankFrontend):
     processor_name = "ParakeetProcessor"
     samples_per_position = 160
 
@@ -161,10 +161,26 @@ class CtcLayer(nn.Conv1d):
         return F.linear(input, self.weight.squeeze(2), self.bias)
 
 
-class _ForCTC(AudioModel, FilterBankHead, CTCHead):
+class ParakeetHead(AudioModel, FilterBankHead):
+    base_model = alias("encoder")
+
+    @classmethod
+    def configure(cls, config: Any, settings: Mapping[str, Any]) -> None:
+        for name in ("feat_proj_dropout", "final_dropout", "adapter_attn_dim", "add_adapter"):
+            if settings.get(name):
+                raise UsageError(f"Parakeet has no place for --{name}. Drop it.")
+        config.update({name: value for name, value in settings.items() if name.startswith("ctc_")})
+        own = {name: name for name in ("attention_dropout", "activation_dropout", "layerdrop")}
+        own |= {"hidden_dropout": "dropout"} | {name: name for name in settings if name.startswith("mask_")}
+        config.encoder_config.update({own[name]: value for name, value in settings.items() if name in own})
+
+    def freeze_feature_encoder(self) -> None:
+        self.encoder.subsampling.layers.requires_grad_(False)
+
+
+class _ForCTC(ParakeetHead, CTCHead):
     head_layers = ("ctc_head",)
     input_names = ("input_features", "attention_mask", "labels", "output_attentions", "output_hidden_states")
-    base_model = alias("encoder")
 
     def adopt_children(self) -> None:
         for module in (each for each in self.ctc_head.modules() if isinstance(each, nn.Conv1d)):
@@ -187,19 +203,6 @@ class _ForCTC(AudioModel, FilterBankHead, CTCHead):
         )
         return self._as_requested(output, return_dict)
 
-    @classmethod
-    def configure(cls, config: Any, settings: Mapping[str, Any]) -> None:
-        for name in ("feat_proj_dropout", "final_dropout", "adapter_attn_dim", "add_adapter"):
-            if settings.get(name):
-                raise UsageError(f"Parakeet has no place for --{name}. Drop it.")
-        config.update({name: value for name, value in settings.items() if name.startswith("ctc_")})
-        own = {name: name for name in ("attention_dropout", "activation_dropout", "layerdrop")}
-        own |= {"hidden_dropout": "dropout"} | {name: name for name in settings if name.startswith("mask_")}
-        config.encoder_config.update({own[name]: value for name, value in settings.items() if name in own})
-
-    def freeze_feature_encoder(self) -> None:
-        self.encoder.subsampling.layers.requires_grad_(False)
-
 
 PORT = build_port(
     {
@@ -212,6 +215,6 @@ PORT = build_port(
         stock.ParakeetEncoderAttention: _Attention,
         stock.ParakeetEncoderConvolutionModule: _Convolution,
     },
-    _Frontend,
+    ParakeetFrontend,
     __name__,
 )

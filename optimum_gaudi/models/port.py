@@ -18,7 +18,7 @@ from ..ops.lengths import mask_to_lengths
 from ..temporary import temporarily
 from .frontend import Frontend
 
-Task = Literal["ctc", "seq2seq", "classification", "speaker", "pretraining"]
+Task = Literal["ctc", "seq2seq", "transducer", "classification", "speaker", "pretraining"]
 FUSED_SDPA = "gaudi_fused_sdpa"
 _OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
 _Forward = TypeVar("_Forward", bound=Callable[..., Any])
@@ -181,7 +181,8 @@ class Port:
     @property
     def recognition_task(self) -> Task:
         """The one that turns speech into text."""
-        return "seq2seq" if "seq2seq" in self.tasks else "ctc"
+        writing: tuple[Task, ...] = ("seq2seq", "transducer")
+        return next((task for task in writing if task in self.tasks), "ctc")
 
     def head(self, task: Task) -> Any:
         """The `StaticHead` class for `task`."""
@@ -208,13 +209,18 @@ class Port:
 
 
 def build_port(
-    parts: Mapping[Any, type[Ported]], frontend: type[Frontend], home: str, is_taken: Callable[[], bool] = bool
+    parts: Mapping[Any, type[Ported]],
+    frontend: type[Frontend],
+    home: str,
+    is_taken: Callable[[], bool] = bool,
+    beside: Port | None = None,
 ) -> Port:
     """Mix each part into its stock class. The results live in the module `home`, where pickle finds them.
 
     Each keeps its stock class's name: transformers writes that name into `architectures`, and looks models up by it.
+    The replacements of the port that it is `beside`, as for a shared encoder, serve it too.
     """
-    replacements: dict[Any, Any] = {}
+    replacements: dict[Any, Any] = dict(beside.replacements) if beside else {}
     for stock, part in parts.items():
         replacements[stock] = type(stock.__name__, (part, stock), {"__module__": home, "__doc__": stock.__doc__})
         setattr(sys.modules[home], stock.__name__, replacements[stock])

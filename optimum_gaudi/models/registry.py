@@ -20,10 +20,12 @@ _MODULES = {
     "wav2vec2-conformer": ".wav2vec2_conformer",
     "wav2vec2-bert": ".wav2vec2_bert",
     "parakeet_ctc": ".parakeet",
+    "parakeet_tdt": ".parakeet_tdt",
+    "parakeet_rnnt": ".parakeet_rnnt",
     "whisper": ".whisper",
 }
 # For those that the oldest supported transformers lacks.
-_FIRST_RELEASES = {"parakeet_ctc": "4.57"}
+_FIRST_RELEASES = {"parakeet_ctc": "4.57", "parakeet_tdt": "5.9", "parakeet_rnnt": "5.12"}
 PORTS: dict[str, Port] = {
     name: import_module(module, __package__).PORT for name, module in _MODULES.items() if name in CONFIG_MAPPING
 }

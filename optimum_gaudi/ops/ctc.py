@@ -46,7 +46,7 @@ def ctc_loss_with(
     if input_lengths is None:
         input_lengths = full_lengths(rows, frames, logits.device)
     input_lengths = input_lengths.to(logits.device, torch.int32)
-    targets, target_lengths = _pack_labels(labels.to(logits.device, torch.int32), blank)
+    targets, target_lengths = pack_labels(labels.to(logits.device, torch.int32), blank)
 
     # Each token takes a frame, and two equal neighbours a blank between them.
     repeats = (targets[:, 1:] == targets[:, :-1]) & lengths_to_mask(target_lengths - 1, targets.shape[1] - 1)
@@ -78,7 +78,7 @@ def ctc_loss_with(
         return losses.sum() if reduction == "sum" else losses
 
 
-def _pack_labels(labels: Tensor, blank: int) -> tuple[Tensor, Tensor]:
+def pack_labels(labels: Tensor, blank: int) -> tuple[Tensor, Tensor]:
     """Move each row's tokens to the front and fill the rest with a valid id: `[B, S + 1]`, and lengths `[B]`."""
     rows, width = labels.shape
     filler = int(blank == 0)

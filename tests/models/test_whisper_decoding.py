@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from optimum_gaudi.backends import select_backend
-from optimum_gaudi.execution.decoding import Batch, Counts
+from optimum_gaudi.execution.decoding import Batch
 from optimum_gaudi.execution.plan import ExecutionPlan
 from optimum_gaudi.execution.runner import Runner
+from optimum_gaudi.execution.stepping import Counts
 from optimum_gaudi.models.whisper.decoding.alignment import affinity
 from optimum_gaudi.models.whisper.decoding.sampling import Sampler, seed_state
 from optimum_gaudi.models.whisper.decoding.search import Request

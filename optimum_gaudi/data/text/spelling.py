@@ -1,4 +1,4 @@
-"""What each token of a CTC vocabulary writes, and where its words begin."""
+"""What each token of a vocabulary writes, and where its words begin."""
 
 import unicodedata
 from collections.abc import Iterable
@@ -28,6 +28,8 @@ class Spelling:
             written = {id: token for token, id in vocabulary.items()} | {space: " "}
         # In a script without spaces, too.
         written |= {id: f" {text}" for id, text in written.items() if _STARTS_A_WORD.match(text)}
+        self.written = written
+        """With a space before each that begins a word."""
         self.starts = frozenset(id for id, text in written.items() if text.startswith(" ") and id != self.blank)
         self.spaces = frozenset(id for id in self.starts if written[id] == " ")
         """Those that write nothing but the end of a word."""

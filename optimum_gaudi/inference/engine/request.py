@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from ...data.audio.waveforms import Waveform
 from ...errors import UsageError
-from ...execution.decoding import Counts
+from ...execution.stepping import Counts
 
 
 @dataclass(eq=False, slots=True)

@@ -21,7 +21,7 @@ STATIC_ROWS = 8
 _DYNAMIC_ROWS, _STATIC_BUCKETS, _WIDTHS_PER_DOUBLING = 64, 8, 2
 # Online, where a new shape is free, a row shares a batch only with those that are this close in length.
 _MOST_PADDING = 1.5
-_OUT_OF_MEMORY = "Lower --batch_size or --window_seconds."
+OUT_OF_MEMORY = "Lower --batch_size or --window_seconds."
 
 Fetch = Callable[[], list[Tensor]]
 
@@ -39,7 +39,7 @@ class Reader(Protocol):
 class RowBatcher:
     """Sorts the offered chunks by length, cuts them into batches, and runs the one that holds the most urgent."""
 
-    lookahead, has_room = 16, True
+    lookahead = 16
 
     def __init__(self, runner: Runner, frontend: Frontend, batch_size: int | None, reader: Reader) -> None:
         if (layers := runner.plan.layers) and layers.magnifies_rounding:
@@ -51,15 +51,20 @@ class RowBatcher:
         self.usage, self._shapes = Usage(), set[Shape]()
         self.order: Any = "input" if runner.backend.device.type == "cpu" and not self._is_static else "turns"
         self._launched: tuple[Fetch, Rows] | None = None
+        self._batch_seconds = runner.backend.batch_seconds
 
     @property
     def is_busy(self) -> bool:
         return self._launched is not None
 
+    @property
+    def has_room(self) -> bool:
+        return True
+
     def rows_for(self, samples: int) -> int:
         if self._batch_size or self._is_static:
             return self._batch_size or STATIC_ROWS
-        fitting = int(self._runner.backend.batch_seconds * self._frontend.sampling_rate) // max(samples, 1)
+        fitting = int(self._batch_seconds * self._frontend.sampling_rate) // max(samples, 1)
         return max(min(fitting, _DYNAMIC_ROWS), 1)
 
     def shapes_for(self, lengths: Sequence[int], window: int, windows: int) -> list[Shape]:
@@ -82,7 +87,7 @@ class RowBatcher:
         self._model, self._is_online = self._runner.prepare(), is_online
         if new := set(shapes) - self._shapes:
             filler_batch = SpeechDataset([], self._frontend).filler_batch
-            warm_up(self._runner, new, filler_batch, lambda batch: self._launch(batch, [])(), training=False)
+            warm_up(self._runner, new, filler_batch, self._rehearse, training=False)
             self._shapes |= new
         self.usage = Usage()
 
@@ -145,25 +150,35 @@ class RowBatcher:
             shape = min(fitting, key=lambda each: (each.rows * each.samples, each))
         if not self._is_online:  # A server's set of shapes would grow without end.
             self.usage.count(shape.rows, shape.samples, sum(chunk.samples for chunk in chunks))
-        counts = self.usage.counts
-        counts.steps, counts.slot_steps = counts.steps + 1, counts.slot_steps + shape.rows
-        counts.busy_slot_steps += len(rows)
+        self._count_step(len(rows), shape.rows)
         return self._frontend.collate(rows + [rows[0][:0]] * (shape.rows - len(rows)), shape.samples)
+
+    def _count_step(self, real_rows: int, rows: int) -> None:
+        counts = self.usage.counts
+        counts.steps, counts.slot_steps = counts.steps + 1, counts.slot_steps + rows
+        counts.busy_slot_steps += real_rows
+
+    def _rehearse(self, batch: Mapping[str, Tensor]) -> None:
+        self._launch(batch, [])()
+
+    @torch.no_grad()
+    def _forward(self, batch: Mapping[str, Tensor]) -> Any:
+        names = [self._frontend.input_name, "attention_mask"]
+        if not self._is_static and batch["attention_mask"][:, -1:].all():
+            names.pop()
+        inputs = {name: self._runner.backend.send(batch[name], self._model.device) for name in names}
+        return self._runner.forward(self._model, inputs)
 
     @torch.no_grad()
     def _launch(self, batch: Mapping[str, Tensor], tasks: Sequence[Any]) -> Fetch:
-        with explained_if_out_of_memory(_OUT_OF_MEMORY):
-            names, backend = [self._frontend.input_name, "attention_mask"], self._runner.backend
-            if not self._is_static and batch["attention_mask"][:, -1:].all():
-                names.pop()
-            inputs = {name: backend.send(batch[name], self._model.device) for name in names}
-            selected = self._reader.select(self._runner.forward(self._model, inputs), tasks)
-            backend.mark_step()
-            return backend.fetch_later(selected)
+        with explained_if_out_of_memory(OUT_OF_MEMORY):
+            selected = self._reader.select(self._forward(batch), tasks)
+            self._runner.backend.mark_step()
+            return self._runner.backend.fetch_later(selected)
 
     def _fetch(self, fetch: Fetch, chunks: Sequence[Chunk], tasks: Sequence[Any]) -> list[Any]:
         frames = self._frontend.count_frames([chunk.samples for chunk in chunks])
-        with explained_if_out_of_memory(_OUT_OF_MEMORY):
+        with explained_if_out_of_memory(OUT_OF_MEMORY):
             rows = zip(*(column.numpy() for column in fetch()), strict=True)
         return list(map(self._reader.row, rows, frames, tasks))
 

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from ...backends.memory import explained_if_out_of_memory
-from ...execution.decoding import Batch, Counts, Slot, Task, Writing
+from ...execution.decoding import Batch, Slot, Task, Writing
 from ...execution.runner import Runner
+from ...execution.stepping import Counts
 from .request import Chunk, Offer, Request, Usage
 
 OUT_OF_MEMORY = "Lower --batch_size or --beam_size."

@@ -8,7 +8,7 @@ from ...data.audio.waveforms import Clip, Waveform
 from ...execution.runner import Runner
 from ...models.frontend import Frontend
 from ..engine.request import Chunk
-from ..engine.rows import Reader, RowBatcher
+from ..engine.rows import RowBatcher
 from ..options import DecodingOptions
 from ..segmenters.windows import Windows
 from .base import Pipeline, Result
@@ -20,10 +20,8 @@ _OVERLAP_SHARE = 3 / 8
 class EncoderPipeline(Pipeline[Result]):
     batcher: RowBatcher
 
-    def __init__(
-        self, runner: Runner, frontend: Frontend, batch_size: int | None, options: DecodingOptions, reader: Reader
-    ) -> None:
-        self.batcher, self.stride = RowBatcher(runner, frontend, batch_size, reader), frontend.samples_per_frame
+    def __init__(self, runner: Runner, frontend: Frontend, batcher: RowBatcher, options: DecodingOptions) -> None:
+        self.batcher, self.stride = batcher, frontend.samples_per_frame
         super().__init__(runner, frontend, options)
 
     def configure(self, warnings: list[str] | None) -> None:

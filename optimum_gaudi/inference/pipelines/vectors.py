@@ -13,6 +13,7 @@ from ...data.audio.waveforms import Clip
 from ...execution.runner import Runner
 from ...models.frontend import Frontend
 from ..engine.request import Chunk
+from ..engine.rows import RowBatcher
 from ..options import VECTORS, DecodingOptions
 from .encoder import EncoderPipeline, WindowStream
 
@@ -56,7 +57,7 @@ class VectorPipeline(EncoderPipeline[Any]):
         pools: bool = True,
     ) -> None:
         """`output` names the model's. With `pools`, the result is made of its mean over all windows or frames."""
-        super().__init__(runner, frontend, batch_size, options, _VectorReader(output))
+        super().__init__(runner, frontend, RowBatcher(runner, frontend, batch_size, _VectorReader(output)), options)
         self.make_result, self.pools = make_result, pools
         self.fewest_frames = 1 if output == "last_hidden_state" else runner.model.fewest_frames()
 

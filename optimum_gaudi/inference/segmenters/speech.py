@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...data.audio.waveforms import Waveform
 from ...models.silero import RATE, STEP
-from .vad import Step, VoiceDetector
+from .vad import AllSpeech, Step, VoiceDetector
 
 
 def _steps(seconds: float) -> int:
@@ -139,9 +139,10 @@ class SpeechChunk(AudioBuffer):
 class SpeechSegmenter:
     """Cuts chunks of at most `window` samples. With `joins`, one may hold the speech on both sides of a long pause."""
 
-    def __init__(self, window: int, is_short: bool, joins: bool) -> None:
-        """A clip that `is_short` fits one window, and stays whole unless it has long pauses."""
-        self._detector, self._most, self._is_short, self._joins = VoiceDetector(), window // STEP, is_short, joins
+    def __init__(self, window: int, is_short: bool, joins: bool, detects: bool = True) -> None:
+        """A clip that `is_short` stays whole unless it has long pauses. Unless it `detects`, all audio is speech."""
+        self._detector = VoiceDetector() if detects else AllSpeech()
+        self._most, self._is_short, self._joins = window // STEP, is_short, joins
         self._all, self._kept = list[Step](), list[Step]()
         self._pause, self._since_speech = deque[Step](maxlen=_SKIPPED), _SKIPPED
 

@@ -74,3 +74,13 @@ class VoiceDetector:
         gains = _LEVEL / sliding_window_view(self._levels, _LEVEL_STEPS).max(1).clip(_LEVEL / _MOST_GAIN, _LEVEL)
         probabilities, self._state = silero()(torch.from_numpy(rows * gains[:, None]).float(), self._state)
         return probabilities.tolist()
+
+
+class AllSpeech:
+    """In the place of a detector."""
+
+    def __init__(self) -> None:
+        self._steps = Windows(STEP, STEP)
+
+    def feed(self, samples: Waveform | None) -> Iterator[Step]:
+        return (Step(start, step, True) for start, step, _ in self._steps.feed(samples) if len(step))

@@ -10,7 +10,7 @@ from ...data.audio.held import Held
 from ...data.corpora.remote import REQUESTS_AT_ONCE
 from ...data.utterance import Utterance
 from ...errors import UsageError, some_of
-from ...execution.decoding import Counts
+from ...execution.stepping import Counts
 from ...inference.engine.request import Usage
 from ...inference.pipelines.sources import Then
 from ..sources import Digests, place_of

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from ...backends import Backend
-from ...execution.decoding import Counts, Task
+from ...execution.decoding import Task
 from ...execution.runner import Runner
+from ...execution.stepping import Counts
 from ...inference.engine.slots import SlotBatcher
 from ...inference.pipelines.base import Recognizer
 from ...inference.pipelines.ctc.reading import FrameReader

@@ -8,21 +8,23 @@ from typing import Any
 from torch import Tensor
 
 from ....data.audio.waveforms import Clip, Waveform
-from ....errors import UsageError, import_extra, some_of
+from ....errors import UsageError, import_extra
 from ....execution.runner import Runner
 from ....log import logger
 from ....models.frontend import Frontend
 from ....models.whisper.prompts import code_of_name
 from ...engine.request import Chunk
+from ...engine.rows import RowBatcher
 from ...options import CTC, DecodingOptions
 from ...transcript import Transcript
 from ..base import Recognizer
 from ..encoder import EncoderPipeline, WindowStream
+from ..hotwords import usable_hotwords
 from .decoding import Emissions, GreedyDecoder, Transcription
 from .reading import FrameReader, frames_of
 from .search.beam import Beam
 from .search.lexicon import Lexicon
-from .search.scorer import Scorer, can_spell
+from .search.scorer import Scorer
 from .stitching import Stitcher
 
 
@@ -39,7 +41,7 @@ class CTCPipeline(EncoderPipeline[Transcript], Recognizer):
         self.decode = GreedyDecoder(tokenizer, frontend.samples_per_frame / frontend.sampling_rate)
         self._lexicon: tuple[Any, Lexicon | None] = None, None
         self._scoring: tuple[Any, ...] = ()
-        super().__init__(runner, frontend, batch_size, options, FrameReader())
+        super().__init__(runner, frontend, RowBatcher(runner, frontend, batch_size, FrameReader()), options)
         if options.lm is None and tokenizer.init_kwargs.get("processor_class") == "Wav2Vec2ProcessorWithLM":
             logger.info("This checkpoint was saved with a language model. Add --lm auto to use it.")
         if (options.beam_size or 1) > 1 and not self.scorer:
@@ -51,12 +53,7 @@ class CTCPipeline(EncoderPipeline[Transcript], Recognizer):
         if options.task == "translate":
             raise UsageError("A CTC model cannot translate. Ask for a transcription, or use Whisper.")
         self._check_languages([options.language] if options.language else options.languages, warnings)
-        hotwords = options.hotwords
-        if warnings is not None and (unspelled := [each for each in hotwords if not can_spell(each, spelling)]):
-            warnings.append(
-                f"The model cannot spell {some_of([ascii(x[:50]) for x in unspelled])}, so did not use that."
-            )
-            hotwords = tuple(sorted(set(hotwords).difference(unspelled)))
+        hotwords = usable_hotwords(options.hotwords, spelling, warnings)
         if options.lm != self._lexicon[0]:
             self._lexicon = options.lm, Lexicon(Path(options.lm), spelling, self.language) if options.lm else None
         if (scoring := (self._lexicon[1], hotwords, options.lm_weight or 0, options.word_bonus or 0)) != self._scoring:

@@ -6,14 +6,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .....data.text.spelling import Spelling
-from .....errors import UsageError
+from ...hotwords import words_of
 from .lexicon import Lexicon
 
 # In log10. The models' own figures for <unk> range from -1 to -100, so they are not used.
 UNKNOWN_WORD, UNKNOWN_LETTER, UNLISTED_HOTWORD = -8.0, -0.2, -6.0
 UNKNOWN_PER_DECADE = -1.75
 HOTWORD_LETTER, HOTWORD_MOST = 1.5, 12.0
-_MOST_HOTWORDS, _LONGEST_HOTWORD, _CACHED = 10_000, 100, 1 << 16
+_CACHED = 1 << 16
 
 
 class State(NamedTuple):
@@ -37,7 +37,7 @@ class Scorer:
         self._unknown = unknown_word(len(lexicon.ids)) if lexicon else 0.0
         fold = lexicon.fold if lexicon else str
         self._letters = {id: fold(text) for id, text in spelling.letters.items()}
-        self._phrases = {fold(phrase) for phrase in _spelled(hotwords, spelling)}
+        self._phrases = {fold("".join(f"{word} " for word in words_of(each, spelling))) for each in hotwords}
         self._beginnings = {phrase[:end] for phrase in self._phrases for end in range(1, len(phrase) + 1)}
         self._hot = {word for phrase in self._phrases for word in phrase.split()}
         self._hot_beginnings = {word[:end] for word in self._hot for end in range(1, len(word) + 1)}
@@ -95,23 +95,3 @@ def unknown_word(vocabulary: int) -> float:
 def _bonus_for(text: str) -> float:
     """A short word resembles more others, and gets less."""
     return min(HOTWORD_LETTER * len(text.replace(" ", "")), HOTWORD_MOST)
-
-
-def can_spell(hotword: str, spelling: Spelling) -> bool:
-    return len(hotword) <= _LONGEST_HOTWORD and bool(_words_of(hotword, spelling))
-
-
-def _spelled(hotwords: Sequence[str], spelling: Spelling) -> list[str]:
-    if len(hotwords) > _MOST_HOTWORDS or any(len(each) > _LONGEST_HOTWORD for each in hotwords):
-        raise UsageError(f"Give up to {_MOST_HOTWORDS:,} hotwords, of up to {_LONGEST_HOTWORD} characters each.")
-    phrases = []
-    for hotword in hotwords:
-        if not (words := _words_of(hotword, spelling)):
-            raise UsageError(f"The model's vocabulary cannot spell the hotword {hotword!r}. Write it as it is said.")
-        phrases.append("".join(f"{word} " for word in words))
-    return phrases
-
-
-def _words_of(hotword: str, spelling: Spelling) -> Sequence[str]:
-    ids, lacking = spelling.tokens(hotword)
-    return () if lacking else spelling.words(ids)

@@ -1,0 +1,1 @@
+"""Transcribing with a transducer."""
