@@ -65,7 +65,7 @@ setup(
     ],
     extras_require=EXTRAS
     | {
-        "benchmark": ["faster-whisper", "nncf", "onnx", "onnxruntime", "openvino"],
+        "benchmark": ["faster-whisper", "nncf", "onnx", "onnx-asr", "onnxruntime", "openvino"],
         "test": TEST,
         "dev": [*TEST, "import-linter", "mypy", "ruff", "types-tqdm"],
     },

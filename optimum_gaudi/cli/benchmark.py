@@ -14,7 +14,9 @@ def add_command(commands: Any) -> Parser:
     parser.add_argument(
         "data", nargs="?", metavar="DATA", help=f"{DATA_HELP}; default: the checkout's synthetic demo corpus"
     )
-    parser.flag("model", default="facebook/wav2vec2-base-960h", help="CTC or Whisper; default: %(default)s")
+    parser.flag(
+        "model", default="facebook/wav2vec2-base-960h", help="CTC, Whisper or a transducer; default: %(default)s"
+    )
     parser.flag("language", help="Whisper: that of the corpus; default: each contender detects it")
     parser.flag("minutes", type=float, default=10, help="of the clips joined into one recording; default: 10")
     parser.flag("only", choices=["transcription", "training", "feeding"], help="feeding: the host's pace, with no peer")

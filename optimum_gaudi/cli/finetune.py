@@ -43,7 +43,7 @@ def apply_gaudi_config(argv: list[str]) -> None:
         GaudiConfig.from_pretrained(name).declare_autocast_bf16_fp32_ops()
 
 
-def _command_for_the_model(argv: list[str]) -> str:
+def _task_of_the_model(argv: list[str]) -> str:
     """`finetune` takes any model that writes text."""
     from ..checkpoints import Checkpoint
 
@@ -51,14 +51,13 @@ def _command_for_the_model(argv: list[str]) -> str:
     for name in ("model_name_or_path", "cache_dir", "token", "model_revision"):
         parser.flag(name)
     known = vars(parser.parse_known_args(argv)[0])
-    task = "ctc" if known["model_name_or_path"] is None else Checkpoint(*known.values()).port().recognition_task
-    return next(command for command in _TASKS if _TASKS[command] == task)
+    return "ctc" if known["model_name_or_path"] is None else Checkpoint(*known.values()).port().recognition_task
 
 
 def parse(
-    argv: list[str], device: str = "auto", command: str = "finetune", chooses: bool = False
+    argv: list[str], device: str = "auto", command: str = "finetune", task: str | None = None
 ) -> tuple[Any, Any, Any]:
-    """The model, data and training arguments. If it `chooses`, the recipe settles what it leaves open."""
+    """The model, data and training arguments. Given the model's `task`, its recipe settles what it leaves open."""
     from transformers import HfArgumentParser
 
     from ..backends import select_backend
@@ -66,9 +65,10 @@ def parse(
     class DataclassParser(HfArgumentParser, Parser):
         pass
 
-    recipe = recipe_for(_TASKS[command])
+    recipe = recipe_for(task or _TASKS[command])
+    command = next((each for each in _TASKS if _TASKS[each] == task), command)
     parser = DataclassParser(recipe.arguments, prog=f"optimum-gaudi {command}", description=SUMMARIES[command])
-    parser.set_defaults(**recipe.defaults, **dict.fromkeys(recipe.left_open if chooses else ()))
+    parser.set_defaults(**recipe.defaults, **dict.fromkeys(recipe.left_open if task else ()))
     if {"--help_all", "--help-all"} & set(argv):
         argv = ["--help"]
         add_bridge_flags(parser)  # Only to list them: they have been applied.
@@ -95,10 +95,10 @@ def parse(
 
 
 def _run(options: argparse.Namespace) -> None:
-    command = _command_for_the_model(options.rest) if options.command == "finetune" else options.command
-    model_args, data_args, args = parse(options.rest, options.device, command, options.command == "finetune")
+    task = _task_of_the_model(options.rest) if options.command == "finetune" else None
+    model_args, data_args, args = parse(options.rest, options.device, options.command, task)
     with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its log.
-        metrics = recipe_for(_TASKS[command])(model_args, data_args, args).run()
+        metrics = recipe_for(task or _TASKS[options.command])(model_args, data_args, args).run()
     if metrics and args.should_save:
         print(json.dumps(metrics, indent=2))
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from ..backends.cpu import int8
 from ..backends.cpu.frames import windows
-from ..models.port import StaticHead
+from ..models.port import StaticHead, ported_modules
 from .float_layers import FloatLayers, shallow_copy
 from .preparation import heavy_layers
 
 _LEAST_OF_GELU, _LEAST_GAIN = -0.17, 0.01
-_WINDOWS_PER_PASS = 1024
+_WINDOWS_PER_PASS = _MOST_DISTANCES = 1024
 
 
 class Int8Layers(FloatLayers):
@@ -28,6 +28,8 @@ class Int8Layers(FloatLayers):
         self._largest_pair = int8.largest_pair() or 0
         stepping = model.stepping_layers() if isinstance(model, StaticHead) else []
         self._stepping = weakref.WeakSet[nn.Module](stepping if stepping and int8.prefers_fbgemm() else ())
+        tabled = (getattr(module, name) for module in ported_modules(model) for name in module.distance_layers)
+        self._of_distances = weakref.WeakSet[nn.Module](tabled)
         first = takewhile(lambda pair: isinstance(pair[1], nn.Conv1d), heavy_layers(model))
         self._last_convolution = next((name for name, each in reversed([*first]) if _is_matmul(each)), "")
         """Of those at the model's input."""
@@ -38,7 +40,8 @@ class Int8Layers(FloatLayers):
     def swap_layer(self, name: str, layer: Any, gelu: bool, dtype: torch.dtype) -> nn.Module | None:
         swapped = shallow_copy(layer)
         if isinstance(layer, nn.Linear):
-            swapped.forward = self._linear(layer, gelu, dtype)
+            multiply = self._linear(layer, gelu, dtype)
+            swapped.forward = _remembering(multiply) if layer in self._of_distances else multiply
         elif layer.kernel_size == layer.stride == (1,) and not gelu and _is_matmul(layer):
             multiply = self._linear(layer, gelu, dtype)
             swapped.forward = lambda hidden: multiply(hidden.mT).mT
@@ -113,6 +116,21 @@ class Int8Layers(FloatLayers):
             with torch.inference_mode(False):
                 self._buffers[name] = torch.empty(shape.numel(), dtype=torch.float32, device="cpu")
         return self._buffers[name][: shape.numel()].view(shape)
+
+
+def _remembering(multiply: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Keeps the widest table of distances. Its rows are computed each by itself, so its middle is any narrower one."""
+    widest = torch.empty(1, 0, device="cpu")
+
+    def table(positions: Tensor) -> Tensor:
+        nonlocal widest
+        if (spare := (known := widest).shape[1] - positions.shape[1]) >= 0:
+            return known[:, spare // 2 : spare // 2 + positions.shape[1]]
+        if (found := multiply(positions)).shape[1] <= _MOST_DISTANCES:
+            widest = found
+        return found
+
+    return table
 
 
 def _is_matmul(layer: Any) -> bool:

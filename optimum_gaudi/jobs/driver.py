@@ -194,7 +194,8 @@ def _write_all(clips: Sequence[Utterance], run: Run, output: Output, outcome: Ou
     if skipped:
         logger.info("%.1f s of %.1f s held no speech, and were skipped.", skipped, outcome.audio_seconds)
     if silent:
-        logger.warning("No speech was found in %s. If there is some, add --no_vad --temperature 0.", some_of(silent))
+        remedy = "add --no_vad, and for Whisper --temperature 0"
+        logger.warning("No speech was found in %s. If there is some, %s.", some_of(silent), remedy)
     usage, counts = run.usage, run.usage.counts
     outcome.speed = {
         "rtfx": outcome.audio_seconds / run.seconds if run.seconds else None,

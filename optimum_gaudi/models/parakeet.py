@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.parakeet import modeling_parakeet as stock
 
+from ..backends import backend_of
+from ..backends.layers import is_hooked
 from ..errors import UsageError
 from ..ops.lengths import lengths_to_mask, padded_conv_lengths
 from .conformer import attention, block
@@ -70,15 +72,48 @@ class _Subsampling(Ported):
         guard_one_channel_convolutions(self)  # type: ignore[arg-type]
 
     def forward(self, input_features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """`[B, T, C]`, and the real frames per row. Each strided convolution finds zeros past a clip's end."""
-        hidden = input_features[:, None].to(self.linear.weight.dtype)
+        """`[B, T, C]`, and the real frames per row."""
+        features = input_features[:, None].to(self.linear.weight.dtype)
+        strided = [layer for layer in self.layers if _is_strided(layer)]
+        if (piece := self._positions_per_pass(features)) and self.stride == 2 and self.kernel_size == 3:
+            rows = zip(features.split(1), [None] * len(features) if lengths is None else lengths.split(1), strict=True)
+            hidden = torch.cat([self._in_pieces(row, length, 2 ** len(strided), piece) for row, length in rows])
+        else:
+            hidden = self._convolved(features, lengths)
+        for _ in strided if lengths is not None else ():
+            lengths = padded_conv_lengths(lengths, self.kernel_size, self.stride, self.padding)  # type: ignore[arg-type]
+        return self.linear(hidden), lengths
+
+    def _convolved(self, hidden: Tensor, lengths: Tensor | None) -> Tensor:
+        """Each strided convolution finds zeros past a clip's end."""
         for index, layer in enumerate(self.layers):
-            if lengths is not None and getattr(layer, "stride", (1, 1)) != (1, 1):
+            if lengths is not None and _is_strided(layer):
                 if index:
                     hidden = torch.where(lengths_to_mask(lengths, hidden.shape[2])[:, None, :, None], hidden, 0.0)
                 lengths = padded_conv_lengths(lengths, self.kernel_size, self.stride, self.padding)
             hidden = layer(hidden)
-        return self.linear(hidden.transpose(1, 2).flatten(2)), lengths
+        return hidden.transpose(1, 2).flatten(2)
+
+    def _positions_per_pass(self, features: Tensor) -> int | None:
+        """The first convolution makes 3 MB of each second."""
+        if any(map(is_hooked, self.layers.modules())):
+            return None
+        learns = torch.is_grad_enabled() and any(each.requires_grad for each in (features, *self.layers.parameters()))
+        frames = None if learns else backend_of(features).kernels.frames_per_pass(features.dtype)
+        return frames and 2 * frames
+
+    def _in_pieces(self, row: Tensor, length: Tensor | None, factor: int, piece: int) -> Tensor:
+        """The same result. A frame reaches back into the one before it, and no further."""
+        parts, piece = [], max(piece // factor, 1) * factor
+        for start in range(0, row.shape[2], piece):
+            first = max(start - factor, 0)
+            left = None if length is None else (length - first).clamp(min=0)
+            parts.append(self._convolved(row[:, :, first : start + piece], left)[:, (start - first) // factor :])
+        return torch.cat(parts, 1)
+
+
+def _is_strided(layer: nn.Module) -> bool:
+    return getattr(layer, "stride", (1, 1)) != (1, 1)
 
 
 class _FeedForward(Ported):

@@ -49,6 +49,8 @@ class Ported:
     kernel_options: KernelOptions = KernelOptions()
     heavy_layers: tuple[tuple[str, str | None], ...] = ()
     """The children that preparing for inference may swap, each with the activation that alone reads its output."""
+    distance_layers: tuple[str, ...] = ()
+    """The heavy layers whose input `[1, 2T, C]` is always the middle of one table, whatever the audio."""
 
     def adopt_children(self) -> None:
         """Finish the swap of this module, as for children whose stock class is too common for the port's table."""

@@ -63,7 +63,7 @@ def check(flags: Any) -> dict[str, Any]:
         findings += beyond_the_window(usable, frontend)
     if command == "finetune" and checkpoint:
         findings += recipe.misfits(usable, recipe.draft_labels(checkpoint, usable), frontend)
-        if checkpoint.port().recognition_task == "ctc" and checkpoint.has_vocabulary():
+        if not frontend.has_fixed_window and checkpoint.has_vocabulary():
             findings += outside_the_vocabulary(usable, encoder := LabelEncoder(checkpoint.tokenizer()))
             unknown = encoder.coverage((clip.text or "" for clip in usable), (clip.language for clip in usable)).unknown
 

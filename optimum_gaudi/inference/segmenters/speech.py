@@ -151,8 +151,9 @@ class SpeechSegmenter:
         steps: Iterable[Step] = self._detector.feed(samples)
         if self._is_short:
             self._all += steps
-            steps = self._all if samples is None else ()
-            if steps and self._stays_whole():
+            self._is_short = len(self._all) <= self._most + 1  # A header may promise less than there is.
+            steps = self._all if samples is None or not self._is_short else ()
+            if steps and self._is_short and self._stays_whole():
                 yield SpeechChunk.of(self._all, is_whole=True)
                 return
         for step in steps:

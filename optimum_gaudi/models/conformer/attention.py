@@ -50,6 +50,7 @@ class Attention(MultiHead):
     def adopt_children(self) -> None:
         self.head_dim: int = getattr(self, "head_size", None) or self.head_dim
         self.heavy_layers = tuple((name, None) for name in self.projections if hasattr(self, name))
+        self.distance_layers = self.projections[-1:] if self.position_embeddings_type == "relative" else ()
         self.learns_its_mask = self.position_embeddings_type in ("relative", "relative_key")
 
     def dropout_rate(self) -> float:

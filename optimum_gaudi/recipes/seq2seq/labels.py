@@ -4,14 +4,13 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...data.text.casing import lower
+from ...data.text.casing import is_all_capitals, lower
 from ...data.utterance import Utterance
 from ...errors import UsageError
 from ...models.frontend import Frontend
 from ...models.whisper.prompts import untimed_token
 
 TIMESTAMP_SHARE = 0.5
-_ALL_CAPITALS = 0.9
 
 
 class LabelStyle(NamedTuple):
@@ -23,10 +22,8 @@ class LabelStyle(NamedTuple):
     @classmethod
     def suiting(cls, clips: Sequence[Utterance], tokenizer: Any, frontend: Frontend) -> "LabelStyle":
         """For a new run."""
-        texts = [clip.text or "" for clip in clips]
-        capitals, small = (sum(sum(map(test, text)) for text in texts) for test in (str.isupper, str.islower))
         share = TIMESTAMP_SHARE if _has_timestamps(tokenizer, frontend) else 0.0
-        return cls(capitals > _ALL_CAPITALS * (capitals + small), share)
+        return cls(is_all_capitals(clip.text or "" for clip in clips), share)
 
     @classmethod
     def recorded_in(cls, flags: Mapping[str, Any]) -> "LabelStyle":

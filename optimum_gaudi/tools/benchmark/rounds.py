@@ -28,7 +28,7 @@ from ...data.utterance import Utterance
 from ...errors import UsageError, check_at_least, first_line
 from ...execution.fp8.quant_config import refuse_quant_config
 from ...log import logger
-from . import training, transcription, whisper
+from . import training, transcription, transducer, whisper
 from .feeding import feeding
 from .memory import watching_memory
 from .runtimes import export_onnx
@@ -39,6 +39,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _EMULATED = "this device only emulates bf16, which is slow; name it in --contenders to run it"
 # On a handful of clips, one word is most of the margin that a peer's int8 is allowed.
 _TEST_CLIPS = 60
+_CONTENDERS = {"ctc": transcription.CONTENDERS, "seq2seq": whisper.CONTENDERS, "transducer": transducer.CONTENDERS}
 _built: dict[str, Contender] = {}
 
 
@@ -50,13 +51,14 @@ def benchmark(
     check_at_least(1, options, "clips", "steps", "batch_size", "rounds")
     backend, checkpoint = select_backend(options.device), Checkpoint(options.model)
     config = checkpoint.config(task := checkpoint.port().recognition_task)
-    if task == "ctc":
-        if only != "feeding":
-            forward_flops(config, RATE)  # Refuses a model that the peers are not set up for.
-        if options.language is not None:
-            raise UsageError("--language is for Whisper. Drop it.")
-    elif only == "training":
+    if task == "ctc" and only != "feeding":
+        forward_flops(config, RATE)  # Refuses a model that the peers are not set up for.
+    if task != "seq2seq" and options.language is not None:
+        raise UsageError("--language is for Whisper. Drop it.")
+    if task != "ctc" and only == "training":
         raise UsageError("Training is measured for CTC models only. Drop --only, or choose another --model.")
+    if task == "transducer" and only == "feeding":
+        raise UsageError("Feeding is measured for CTC models and Whisper. Drop --only, or choose another --model.")
     check_at_least(0, options, "workers")
     for name in ("minutes", "hours", "speed"):
         if (value := getattr(options, name)) is not None and not 0 < value < math.inf:
@@ -93,19 +95,19 @@ def benchmark(
         if only != "training":
             sample = evenly_spaced(sorted(clips, key=lambda clip: clip.duration), options.clips)
             workload = Workload(options, sample, Path(scratch), evenly_spaced(clips, _TEST_CLIPS))
-            contenders = chosen(transcription.CONTENDERS if task == "ctc" else whisper.CONTENDERS)
+            contenders = chosen(_CONTENDERS[task])
             runtimes = [module for name in contenders for module in transcription.RUNTIMES.get(name, ())]
             report["versions"] |= {module: version(module) for module in runtimes}
             if "onnx" in runtimes:
-                export_onnx(workload)
+                (transducer.export_for_onnx_asr if "onnx_asr" in runtimes else export_onnx)(workload)
             work = (sum(forward_flops(config, sample_count(clip, RATE))) for clip in sample)
             flops = sum(work) if task == "ctc" else None
             measured["transcription"] = _measure(contenders, workload, report["absent"]), sample, flops
-        if task != "ctc":
+        if task == "seq2seq":
             sample = [whisper.joined(every_clip, options.minutes, Path(scratch, "recording.wav"))]
             workload = Workload(options, sample, Path(scratch))
             measured["recording"] = _measure(contenders, workload, report["absent"]), sample, None
-        elif only != "transcription":
+        elif task == "ctc" and only != "transcription":
             workload = Workload(options, clips, Path(scratch))
             sample = training.trained_clips(workload)
             flops = sum(training_flops(config, sample_count(clip, RATE)) for clip in sample)

@@ -28,6 +28,7 @@ _WER_MARGIN = 0.015
 _CALIBRATION_CLIPS = 8
 # Parts that may stay in floating point, with the pattern of their nodes' names.
 _PARTS = {"3 convolutions": r"conv_layers\.[0-2]/", "the convolutions": "/conv/", "output_dense": "/output_dense/"}
+_PARTS["the last feed-forward layers"] = "/linear2/"
 
 
 def onnx_file(workload: Workload) -> Path:
@@ -98,25 +99,35 @@ def _fastest_int8(kind: type[Runtime], workload: Workload) -> tuple[Path, str]:
     raise ArithmeticError(f"no setting kept its WER within {100 * _WER_MARGIN} points of fp32: {', '.join(tried)}")
 
 
+def session_options(streams: int) -> Any:
+    """ONNX Runtime's, for one of so many clips at once."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    runtime = import_module("onnxruntime")
+    runtime.disable_telemetry_events()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads() // streams
+    return options
+
+
+def quantize_dynamically(source: Path, operators: list[str], exceptions: list[str], file: Path) -> None:
+    nodes = import_module("onnx").load(source, load_external_data=False).graph.node
+    names = [node.name for node in nodes if any(re.search(each, node.name) for each in exceptions)]
+    options = {"per_channel": True, "reduce_range": not torch.cpu._is_vnni_supported(), "nodes_to_exclude": names}
+    import_module("onnxruntime.quantization").quantize_dynamic(source, file, operators, **options)
+
+
 class OnnxRuntime(Runtime):
     """Its dynamic quantisation, of the matmuls alone: its integer convolutions are slower than those in fp32."""
 
     suffix, int8_exceptions = ".onnx", ((), ("output_dense",))
 
     def _open(self, file: Path, precision: str) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        runtime = import_module("onnxruntime")
-        runtime.disable_telemetry_events()
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads() // self.streams
+        options, runtime = session_options(self.streams), import_module("onnxruntime")
         self._session: Any = None  # The earlier one's memory goes first.
         self._session = runtime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
 
     def quantize(self, workload: Workload, exceptions: list[str], file: Path) -> None:
-        model = import_module("onnx").load(onnx_file(workload))
-        names = [node.name for node in model.graph.node if any(re.search(each, node.name) for each in exceptions)]
-        options = {"per_channel": True, "reduce_range": not torch.cpu._is_vnni_supported(), "nodes_to_exclude": names}
-        import_module("onnxruntime.quantization").quantize_dynamic(model, file, ["MatMul"], **options)
+        quantize_dynamically(onnx_file(workload), ["MatMul"], exceptions, file)
 
     def _predict(self, inputs: dict[str, Any]) -> Any:
         return self._session.run(None, {"input_values": inputs["input_values"]})[0].argmax(-1)

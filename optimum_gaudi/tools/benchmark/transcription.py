@@ -35,11 +35,13 @@ class Ours(Contender):
         return [getattr(result, "text", "") for result in self._pipeline.run(self._clips)]
 
 
-class _Stock(Peer):
+class Stock(Peer):
+    load_model: Any = AutoModelForCTC.from_pretrained
+
     def __init__(self, workload: Workload, dtype: str) -> None:
         super().__init__(workload)
         options = workload.options
-        self._model = AutoModelForCTC.from_pretrained(options.model).to(options.device, getattr(torch, dtype))
+        self._model = self.load_model(options.model).to(options.device, getattr(torch, dtype))
         select_backend(options.device).forbid_tf32()  # As for ours.
 
     def warm_up(self) -> str:
@@ -56,7 +58,7 @@ class _Stock(Peer):
         return self._model(**tensors).logits.argmax(-1).cpu()
 
 
-class _StockPadded(_Stock):
+class _StockPadded(Stock):
     def __init__(self, workload: Workload, dtype: str) -> None:
         super().__init__(workload, dtype)
         self.rows, self.padding = workload.options.batch_size, PADDED
@@ -66,13 +68,15 @@ class _StockPadded(_Stock):
         return f"batches of {self.rows}"
 
 
-CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
+OURS: dict[str, Callable[[Workload], Contender]] = {
     "optimum_gaudi int8": partial(Ours, dtype="int8"),
     "optimum_gaudi bf16": partial(Ours, dtype="bfloat16"),
     "optimum_gaudi bf16, CUDA graphs": partial(Ours, dtype="bfloat16", cuda_graphs=True),
     "optimum_gaudi fp32": partial(Ours, dtype="float32"),
-    "stock bf16": partial(_Stock, dtype="bfloat16"),
-    "stock fp32": partial(_Stock, dtype="float32"),
+}
+CONTENDERS: dict[str, Callable[[Workload], Contender]] = OURS | {
+    "stock bf16": partial(Stock, dtype="bfloat16"),
+    "stock fp32": partial(Stock, dtype="float32"),
     "stock bf16, padded to 20 s": partial(_StockPadded, dtype="bfloat16"),
     "ONNX Runtime fp32": partial(OnnxRuntime, precision="fp32"),
     "ONNX Runtime int8": partial(OnnxRuntime, precision="int8"),
@@ -86,6 +90,8 @@ RUNTIMES = {
     "OpenVINO fp32": ("onnx", "openvino"),
     "OpenVINO bf16": ("onnx", "openvino"),
     "OpenVINO int8": ("onnx", "openvino", "nncf"),
+    "onnx-asr fp32": ("onnx", "onnxruntime", "onnx_asr"),
+    "onnx-asr int8": ("onnx", "onnxruntime", "onnx_asr"),
     "faster-whisper int8, sequential": ("faster_whisper", "ctranslate2"),
     "faster-whisper int8, batched": ("faster_whisper", "ctranslate2"),
 }

@@ -14,7 +14,7 @@ from transformers import AutoProcessor, WhisperForConditionalGeneration
 
 from ...data.audio.waveforms import load
 from ...data.utterance import Utterance
-from .transcription import Ours
+from .transcription import OURS
 from .workload import RATE, Contender, Workload, describe_streams
 
 _STOCK_ROWS = 8
@@ -70,11 +70,7 @@ class _FasterWhisper(Contender):
         return "".join(segment.text for segment in segments)
 
 
-CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
-    "optimum_gaudi int8": partial(Ours, dtype="int8"),
-    "optimum_gaudi bf16": partial(Ours, dtype="bfloat16"),
-    "optimum_gaudi bf16, CUDA graphs": partial(Ours, dtype="bfloat16", cuda_graphs=True),
-    "optimum_gaudi fp32": partial(Ours, dtype="float32"),
+CONTENDERS: dict[str, Callable[[Workload], Contender]] = OURS | {
     "stock bf16": partial(_Stock, dtype="bfloat16"),
     "stock fp32": partial(_Stock, dtype="float32"),
     "faster-whisper int8, sequential": partial(_FasterWhisper, batched=False),

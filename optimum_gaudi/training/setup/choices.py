@@ -29,7 +29,7 @@ def configure_kernels(model: Any, args: GaudiTrainingArguments) -> None:
     """Adapt `model` if it has a port, and give it the attention and kernel options that `args` name."""
     ensure_adapted(model)
     if args.head_only_steps and head_is_tied(model):
-        raise UsageError("--head_only_steps has no head to train: this model's is tied to its embeddings. Drop it.")
+        raise UsageError("--head_only_steps has no head to train: this model's is part of its decoder. Drop it.")
     if args.use_habana:
         drop_hub_kernels(model)
         guard_one_channel_convolutions(model)  # LoRA's own, and those of a model without a port.

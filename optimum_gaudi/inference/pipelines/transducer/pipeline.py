@@ -59,16 +59,8 @@ class TransducerPipeline(EncoderPipeline[Transcript], Recognizer):
         self._hotwords = self._automaton_of(usable_hotwords(options.hotwords, self._spelling, warnings))
 
     def warm_up(self, clips: Sequence[Clip] | None, is_online: bool = False) -> None:
-        """Voice detection makes chunks of any length up to their clip's."""
-        batcher, shapes = self.batcher, []
-        batcher.longest = max(batcher.longest, self.longest_chunk)
-        if is_online or (self.runner.plan.is_static and (clips is None or len(clips))):
-            lengths = [self.longest_chunk] if clips is None else map(self.length_of, clips)
-            longest = max(length if length <= self.longest_chunk else self.window for length in lengths)
-            shapes = batcher.shapes_up_to(self.longest_chunk, is_online)
-            widest = min(shape.samples for shape in shapes if shape.samples >= longest)
-            shapes = [shape for shape in shapes if shape.samples <= widest]
-        batcher.warm_up(shapes, is_online)
+        self.batcher.longest = max(self.batcher.longest, self.longest_chunk)
+        super().warm_up(clips, is_online)
 
     def stream(self, clip: Clip, samples: int) -> ClipStream:
         return _TransducerStream(clip, samples <= self.longest_chunk, self)

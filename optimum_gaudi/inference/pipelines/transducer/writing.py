@@ -49,4 +49,4 @@ class Writer:
                 yield _Written(Word(text, round(start, 3), round(stop, 3), confidence), ids[first:end], stretch)
 
     def _text(self, ids: Sequence[int]) -> str:
-        return self._spelling.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True).strip()
+        return " ".join(self._spelling.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True).split())
