@@ -10,7 +10,7 @@ from importlib import import_module
 
 from ..errors import UsageError
 from ..version import __version__
-from . import benchmark, calibrate, check, doctor, evaluate, finetune, jobs, merge, serve, subtitles
+from . import benchmark, calibrate, check, doctor, evaluate, filter, finetune, jobs, merge, serve, subtitles
 from .parser import Parser, add_bridge_flags, apply_bridge_flags
 from .training_help import main_flags
 
@@ -41,6 +41,7 @@ def _run(argv: list[str], is_the_process: bool) -> int:
     for add_command in (
         jobs.add_transcribe,
         evaluate.add_command,
+        filter.add_command,
         serve.add_command,
         jobs.add_align,
         subtitles.add_command,

@@ -2,7 +2,10 @@
 
 _SHARED = """
 data:
-  --dataset_name DATA             a corpus folder, a manifest, or a name on the Hugging Face Hub
+  --dataset_name DATA             a corpus folder, a manifest, tar shards, a URL or a name on the Hub; repeat it to mix
+  --dataset_weights W...          each one's share of the audio; default: by its size
+  --streaming                     read it while training; default: for tar shards and URLs
+  --validation_split_percentage P hold out this share: whole speakers, else recordings, else clips
   --train_split_name S            a split, several joined with +, or all; default: train
   --eval_split_name S             default: the test or validation split
   --audio_column_name NAME        default: file_name, audio_filepath, audio or path

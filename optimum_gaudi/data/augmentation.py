@@ -33,6 +33,13 @@ class Augmentation:
     """The lowest and the highest, in dB."""
     rooms: Sequence[Utterance]
 
+    def report(self) -> None:
+        logger.info(
+            "Augmenting with %d speeds, %d noises and %d rooms.", *map(len, (self.speeds, self.noises, self.rooms))
+        )
+        if spared := int((~self.suits.all(1)).sum()):
+            logger.info("%d clips are spared the speeds at which their labels would not fit.", spared)
+
     def longest(self, lengths: Sequence[int]) -> list[int]:
         """What clips of so many samples can become."""
         slowest = np.where(self.suits, self.speeds, math.inf).min(1, initial=math.inf)

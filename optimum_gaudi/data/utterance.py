@@ -46,6 +46,10 @@ class Utterance:
     language: str | None = None
     script: tuple[tuple[str, str], ...] = ()
     """Each speaker and their part of `text`, where the transcript names them."""
+    recording: str | None = None
+    """The one that it was cut from, if the corpus says."""
+    corpus: str | None = None
+    """Which of a run's corpora it belongs to."""
     has_separate_voices: bool = field(default=False, init=False, compare=False, repr=False)
     """Whether decoding it has shown that its channels hold different speech."""
     _duration: float | None = field(default=None, init=False, compare=False, repr=False)

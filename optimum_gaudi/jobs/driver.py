@@ -1,4 +1,4 @@
-"""The one driver behind `transcribe`, `evaluate`, `align`, `classify` and `embed`."""
+"""The one driver behind `transcribe`, `evaluate`, `filter`, `align`, `classify` and `embed`."""
 
 import math
 import time

@@ -89,6 +89,9 @@ class Evaluation(Work):
         if path and (path.suffix.lower() not in _SUFFIXES or path.is_dir()):
             raise UsageError(f"--output is {path}. Name a file that ends in {' or '.join(_SUFFIXES)}.")
 
+    def check_for_shards(self, folder: Path) -> None:
+        """Its file is named in the merge."""
+
     def outputs(self, stack: ExitStack, clips: Sequence[Utterance], path: Path | None, overwrite: bool) -> list[Any]:
         journal = stack.enter_context(locked(path.parent, path.name, path)) if path else None
         self._scoring.prepare(clips)

@@ -6,17 +6,26 @@ from ..errors import UsageError
 from ..stores import checked
 from .commands import Results
 from .evaluation import Evaluation
+from .filtering import Filtering
 from .shards import spreading
 from .shards.merging import StoredRun
 from .shards.store import Store
 
+_KINDS: dict[str, Any] = {"evaluate": Evaluation, "filter": Filtering}
 
-def merge(folder: Any, output: spreading.Place = None, format: str | None = None, overwrite: bool = False) -> Any:
+
+def merge(
+    folder: Any,
+    output: spreading.Place = None,
+    format: str | None = None,
+    overwrite: bool = False,
+    max_cer: float | None = None,
+) -> Any:
     first = StoredRun(Store(folder := checked(folder)))
     runs = [first, *(StoredRun(Store(folder, model)) for model in range(1, first.header["models"]))]
     delivery, place = first.header["delivery"], None if output is None else checked(output)
-    if format and "format" not in delivery:
-        raise UsageError(f"The results of {delivery['command']} have no --format. Drop it.")
-    kind = Evaluation if delivery["command"] == "evaluate" else Results
-    flags = {"format": format} if format else {}
+    flags = {name: value for name, value in (("format", format), ("max_cer", max_cer)) if value is not None}
+    for name in flags.keys() - delivery.keys():
+        raise UsageError(f"The results of {delivery['command']} have no --{name}. Drop it.")
+    kind = _KINDS.get(delivery["command"], Results)
     return spreading.with_warnings_told(spreading.merge(runs, kind, place, overwrite, **flags))

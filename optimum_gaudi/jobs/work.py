@@ -1,4 +1,4 @@
-"""What the five jobs have in common, wherever they run."""
+"""What the jobs have in common, wherever they run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -34,6 +34,10 @@ class Work(ABC):
     @abstractmethod
     def check(self, path: Path | None, is_many: bool = False) -> None:
         """Refuses an output of the wrong kind, before the clips are known."""
+
+    def check_for_shards(self, folder: Path) -> None:
+        """As `check`, for the folder that a shard writes to."""
+        self.check(folder)
 
     @abstractmethod
     def outputs(self, stack: ExitStack, clips: Sequence[Utterance], path: Path | None, overwrite: bool) -> list[Output]:

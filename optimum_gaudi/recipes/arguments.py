@@ -1,17 +1,27 @@
 """The corpus flags that all training recipes share, named as in optimum-habana's examples."""
 
+import math
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from ..data.corpora.corpus import ReadOptions
-from ..errors import check_at_least
-from ..training.setup.fields import option
+from ..errors import UsageError, check_at_least
+from ..training.setup.fields import option, switch
 from .augmenting import AugmentationArguments
+
+CORPUS_HELP = "A corpus folder, a manifest, tar shards, a URL, or a name on the Hugging Face Hub. It may be repeated."
+REPEATABLE = {"nargs": "+", "action": "extend"}
 
 
 @dataclass(kw_only=True)
 class CorpusArguments:
-    dataset_name: str = field(metadata={"help": "A corpus folder, a manifest, or a name on the Hugging Face Hub."})
+    dataset_name: str = field(metadata={"help": CORPUS_HELP, **REPEATABLE})
+    dataset_weights: list[float] | None = option(None, "Each corpus's share of the audio. Default: by its size.")
+    streaming: bool | None = switch("Read the corpus while training. Default: for tar shards and URLs.")
+    shuffle_buffer_size: int = option(2000, "When streaming, the clips that each rank shuffles and batches together.")
+    allowed_stores: list[str] | None = option(None, "Other stores that a manifest may name, as s3://bucket.")
+    validation_split_percentage: float | None = option(None, "Hold out this share: whole speakers, else recordings.")
     dataset_dir: str | None = option(None, "Read the corpus from this folder instead.")
     dataset_config_name: str | None = option(None, "A Hub dataset's configuration; for LibriSpeech, clean or other.")
     train_split_name: str | None = option(
@@ -37,11 +47,25 @@ class CorpusArguments:
     trust_remote_code: bool = option(False, "No effect: no code from the Hub is run.")
 
     def __post_init__(self) -> None:
-        check_at_least(1, self, "max_train_samples", "max_eval_samples", "preprocessing_num_workers")
+        check_at_least(
+            1, self, "max_train_samples", "max_eval_samples", "preprocessing_num_workers", "shuffle_buffer_size"
+        )
+        if not 0 <= (self.validation_split_percentage or 0) <= 50:
+            raise UsageError("--validation_split_percentage is out of range. Choose from 0 to 50.")
+        if self.dataset_dir is not None and len(_listed(self.dataset_name)) > 1:
+            raise UsageError("--dataset_dir stands for one corpus. With several, give each folder as --dataset_name.")
+        if (weights := self.dataset_weights) is not None:
+            if len(weights := _listed(weights)) != len(self.sources):
+                raise UsageError(
+                    f"--dataset_weights has {len(weights)} values for {len(self.sources)} corpora. "
+                    "Give one for each --dataset_name, in their order."
+                )
+            if not all(isinstance(each, Real) and 0 < float(each) < math.inf for each in weights):
+                raise UsageError(f"--dataset_weights is {weights}. Give numbers above 0, or leave a corpus out.")
 
     @property
-    def source(self) -> Any:
-        return self.dataset_name if self.dataset_dir is None else self.dataset_dir
+    def sources(self) -> list[Any]:
+        return _listed(self.dataset_name if self.dataset_dir is None else self.dataset_dir)
 
     def read_options(self, **more: Any) -> ReadOptions:
         return ReadOptions(
@@ -68,3 +92,7 @@ class TranscribedCorpusArguments(CorpusArguments, AugmentationArguments):
 
     def read_options(self, **more: Any) -> ReadOptions:
         return super().read_options(text_column=self.text_column_name, **more)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -11,7 +11,6 @@ import numpy as np
 from ..data.augmentation import Augmentation, recordings_in
 from ..data.utterance import Utterance
 from ..errors import UsageError
-from ..log import logger
 from ..training.setup.fields import option
 
 _SNR = (0.0, 20.0)
@@ -43,9 +42,6 @@ class AugmentationArguments:
         if not (speeds or noises or rooms):
             return None
         table = np.array([suits(speed) for speed in speeds], bool).reshape(len(speeds), clips).T
-        logger.info("Augmenting with %d speeds, %d noises and %d rooms.", len(speeds), len(noises), len(rooms))
-        if spared := int((~table.all(1)).sum()):
-            logger.info("%d clips are spared the speeds at which their labels would not fit.", spared)
         return Augmentation(speeds, table, noises, self.noise_snr or _SNR, rooms)
 
     def augmentation_flags(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from ..errors import UsageError, check_probabilities, some_of
 from ..log import logger
 from ..training.arguments import GaudiTrainingArguments
 from ..training.setup.fields import option
-from .arguments import CorpusArguments
+from .arguments import CORPUS_HELP, REPEATABLE, CorpusArguments
 from .augmenting import AugmentationArguments
 from .clips import Clips
 from .lora import LoraArguments
@@ -47,7 +47,7 @@ class ModelArguments(LoraArguments):
 
 @dataclass
 class DataArguments(CorpusArguments, AugmentationArguments):
-    dataset_name: str | None = option(None, "A corpus folder, a manifest, or a name on the Hub.")  # type: ignore[assignment]
+    dataset_name: str | None = option(None, CORPUS_HELP, **REPEATABLE)  # type: ignore[assignment]
     train_file: str | None = option(None, "A manifest to train on, in place of --dataset_name.")
     eval_file: str | None = option(None, "A manifest to evaluate on, in place of --dataset_name.")
     label_column_name: str | None = option(None, "Default: label, class or category; without a manifest, the folder.")
@@ -56,7 +56,7 @@ class DataArguments(CorpusArguments, AugmentationArguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_augmentation()
-        if (self.source is None) == (self.train_file is None and self.eval_file is None):
+        if (not self.sources) == (self.train_file is None and self.eval_file is None):
             raise UsageError("Name the corpus once: with --dataset_name, or with --train_file and --eval_file.")
         if not 0 < self.max_length_seconds <= MAX_TRAINING_SECONDS:
             raise UsageError(
@@ -75,8 +75,12 @@ class ClassificationRecipe(Recipe):
 
     def select(self) -> Clips:
         data, args = self.data_args, self.args
-        if data.source is not None:
-            return select_clips(self.corpus, data, self.options, args, self.rules, held_out=("validation", "test"))
+        if data.sources:
+            return select_clips(self.corpora, data, self.options, args, self.rules, held_out=("validation", "test"))
+        if data.streaming or data.validation_split_percentage:
+            raise UsageError(
+                "--streaming and --validation_split_percentage are for --dataset_name. Name the corpus so."
+            )
         if (args.do_train and not data.train_file) or (args.do_eval and not data.eval_file):
             raise UsageError("--do_train needs --train_file, and --do_eval needs --eval_file. Add the missing one.")
         train, evaluation = [], []
@@ -110,6 +114,17 @@ class ClassificationRecipe(Recipe):
         samples = [int(min(clip.duration, longest) * self.frontend.sampling_rate) for clip in clips.train]
         frames = zip(clips.train, self.frontend.count_frames(samples), strict=True)
         clips.leave_out(Finding(clip, "shorter than a frame") for clip, count in frames if not count)
+
+    def leave_out_unspelled(self, clips: Clips) -> None:
+        unknown = (clip for clip in clips.train if clip.label not in self.model.config.label2id)
+        findings = (Finding(clip, "of a class that the sample lacks", f"It is {clip.label!r}.") for clip in unknown)
+        clips.leave_out_unasked(findings, "Give the shards manifests, or shuffle them.")
+
+    def most_labels(self) -> float:
+        return 1
+
+    def longest_seconds(self) -> float:
+        return self.data_args.max_length_seconds
 
     def label(self, clips: Sequence[Utterance]) -> Labels:
         return [[self.model.config.label2id[clip.label]] for clip in clips]

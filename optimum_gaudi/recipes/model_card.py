@@ -46,23 +46,40 @@ def write_model_card(recipe: Any, trainer: Any, history: History, metrics: Mappi
     on_hub = None if Path(base).exists() else base
     header = ModelCardData(library_name="transformers", pipeline_tag=task, base_model=on_hub, tags=["optimum-gaudi"])
     name, base = folder.resolve().name, on_hub or Path(base).resolve().name
-    corpus = data.train_file if data.source is None else data.source
-    corpus = corpus if isinstance(corpus, str | Path) else type(corpus).__name__
-    corpus = Path(corpus).resolve().name if Path(corpus).exists() else corpus
+    corpora = " and ".join(_code(_shown(each)) for each in data.sources or [data.train_file])
     literal = printable(json.dumps(name, ensure_ascii=False))
     usage = f'```python\nfrom transformers import pipeline\n\npipeline("{task}", model={literal})("clip.wav")\n```'
     parts = [
         f"---\n{header.to_yaml()}\n---\n{_MARK}",
         f"# {_plain(name)}",
-        f"{_code(base)}, trained on {_code(str(corpus))}. It is a plain transformers checkpoint.",
+        f"{_code(base)}, trained on {corpora}. It is a plain transformers checkpoint.",
         *([usage] if task else []),
         "## Results",
         _table(_results(metrics)),
+        *_by_corpus(list(recipe.corpora) if data.sources else [], metrics),
         *picture,
         "## Training",
         _table(_settings(trainer, metrics)),
     ]
     card.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _shown(corpus: Any) -> str:
+    name = str(corpus) if isinstance(corpus, str | Path) else type(corpus).__name__
+    return Path(name).resolve().name if Path(name).exists() else re.sub(r"^(/|\w+://).*/", "", name.rstrip("/"))
+
+
+def _by_corpus(names: Sequence[str], metrics: Mapping[str, Any]) -> list[str]:
+    if not (names := [name for name in names if f"train_hours_{name}" in metrics]):
+        return []
+    shares = {key.removeprefix("eval_"): label for key, label in _SHARES.items() if key in metrics and len(names) > 1}
+    rows = [["Corpus", "Hours trained on", *shares.values()], ["---"] * (2 + len(shares))]
+    for name in names:
+        scores = (metrics.get(f"eval_{name}_{key}") for key in shares)
+        rows.append(
+            [_plain(name), f"{metrics[f'train_hours_{name}']:.4g}", *("" if x is None else f"{x:.2%}" for x in scores)]
+        )
+    return ["\n".join(f"| {' | '.join(row)} |" for row in rows)]
 
 
 def _plain(text: str) -> str:
@@ -91,7 +108,7 @@ def _settings(trainer: Any, metrics: Mapping[str, Any]) -> dict[str, str]:
         else {}
     )
     return {
-        "Clips": str(metrics["train_samples"]),
+        "Clips": str(metrics["train_samples"] or "not counted"),
         "Steps": f"{state.global_step} ({state.epoch:.3g} epochs){best}",
         **chosen,
         "Batch": f"{batch} x {args.gradient_accumulation_steps} accumulated x {args.world_size} devices",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from types import MappingProxyType
 from typing import Any
@@ -77,14 +77,12 @@ class ModelArguments:
 class DataArguments(CorpusArguments):
     max_duration_in_seconds: float = option(15.0, "Longer recordings are cut into equal pieces of at most this length.")
     min_duration_in_seconds: float | None = option(None, "Leave shorter clips out of training. Default: 1.")
-    validation_split_percentage: float = option(1.0, "Hold out this share of the clips, if no split is held out.")
+    validation_split_percentage: float = option(1.0, "Hold out this share, if no split is held out.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0.1 <= self.max_duration_in_seconds <= MAX_TRAINING_SECONDS:
             raise UsageError(f"--max_duration_in_seconds is out of range. Choose from 0.1 to {MAX_TRAINING_SECONDS:g}.")
-        if not 0 <= self.validation_split_percentage <= 50:
-            raise UsageError("--validation_split_percentage is out of range. Choose from 0 to 50.")
 
     def read_options(self, **more: Any) -> ReadOptions:
         return super().read_options(needs=None, **more)
@@ -96,31 +94,31 @@ class PretrainingRecipe(Recipe):
     arguments = (ModelArguments, DataArguments, GaudiTrainingArguments)
     defaults = MappingProxyType({"logging_steps": 25, "metric_for_best_model": "contrastive_loss", **_OPTIMIZER})
     metric_names = ("accuracy", "contrastive_loss", "perplexity")
-    label_names = ()
+    label_names, scores_each_clip = (), False
     extra_inputs = MappingProxyType({"output_statistics": True})
 
     def select(self) -> Clips:
         data, args, share = self.data_args, self.args, self.data_args.validation_split_percentage / 100
-        clips = select_clips(
-            self.corpus,
-            data,
-            self.options,
-            args,
-            self.rules,
-            held_out=("validation", "test"),
-            may_lack_held_out=share > 0,
-        )
-        if data.min_duration_in_seconds is None:
-            remedy = "Set --min_duration_in_seconds: lower to train on them, or the same to do without."
-            clips.leave_out_unasked(too_short(clips.train, 1.0), remedy)
-        else:
-            clips.leave_out(too_short(clips.train, data.min_duration_in_seconds))
-        if share and not clips.evaluation and len(clips.train) > 1 and (args.do_eval or not args.do_train):
+        is_evaluated, has_old_rule = args.do_eval or not args.do_train, self.rules < 3
+        given = replace(data, validation_split_percentage=0) if has_old_rule or not is_evaluated else data
+        choices: Any = {"held_out": ("validation", "test"), "may_lack_held_out": share > 0, "only_if_none": True}
+        self.limit(clips := select_clips(self.corpora, given, self.options, args, self.rules, **choices))
+        if has_old_rule and share and not clips.evaluation and len(clips.train) > 1 and is_evaluated:
             count = max(round(share * len(clips.train)), 1)
             clips.train, clips.evaluation = clips.train[:-count], clips.train[-count:]
             clips.evaluation_split = clips.validation_split = f"of the last {count} clips"
             logger.info("The corpus has no held-out split, so its last %d clips are held out.", count)
         return clips
+
+    def limit(self, clips: Clips) -> None:
+        if (shortest := self.data_args.min_duration_in_seconds) is None:
+            remedy = "Set --min_duration_in_seconds: lower to train on them, or the same to do without."
+            clips.leave_out_unasked(too_short(clips.train, 1.0), remedy)
+        else:
+            clips.leave_out(too_short(clips.train, shortest))
+
+    def longest_seconds(self) -> float:
+        return self.data_args.max_duration_in_seconds
 
     def build(self, clips: Clips) -> None:
         config = self.checkpoint.config("pretraining")

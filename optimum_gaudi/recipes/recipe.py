@@ -1,6 +1,7 @@
 """The skeleton of every training command: select clips, build, label, plan, train, save, evaluate and report."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -20,16 +21,19 @@ from ..data.utterance import Utterance
 from ..files import check_writable_folder, sole_writer
 from ..log import logger
 from ..models.frontend import Frontend
-from ..training.batches.planned import plan_dataset
+from ..training.batches.planned import by_corpus, plan_dataset
 from ..training.batches.task import Task
 from ..training.checkpoints.store import checkpoints_in, explained_if_unwritable, record_to_resume
 from ..training.trainer import GaudiTrainer, trainer_for
 from .augmenting import AugmentationArguments
 from .clips import RULES, Clips
+from .corpora import open_corpora
+from .limits import ORDINARY_SECONDS
 from .lora import with_lora
 from .model_card import write_model_card
 from .output_folder import check_output_folder, forget_earlier_run
 from .selection import select_clips
+from .streaming import mixture_of
 
 Labels = Sequence[Sequence[int]]
 _SAMPLES_SHOWN, _RULES_KEY = 3, "rules for clips"
@@ -62,9 +66,9 @@ class Recipe(Task):
         self.options = data_args.read_options(cache_dir=model_args.cache_dir)
 
     @cached_property
-    def corpus(self) -> Corpus:
+    def corpora(self) -> dict[str, Corpus]:
         with self.args.main_process_first(desc="reading the corpus"):  # One download, not one per rank.
-            return Corpus.open(self.data_args.source, self.options)
+            return open_corpora(self.data_args, self.options)
 
     @cached_property
     def rules(self) -> int:
@@ -75,10 +79,20 @@ class Recipe(Task):
         return rules
 
     def select(self) -> Clips:
-        return select_clips(self.corpus, self.data_args, self.options, self.args, self.rules)
+        return select_clips(self.corpora, self.data_args, self.options, self.args, self.rules)
 
     def limit(self, clips: Clips) -> None:
         """Leave out the clips whose length does not suit `frontend` or the flags."""
+
+    def longest_seconds(self) -> float:
+        """Of a clip that `limit` leaves."""
+        return self.data_args.max_duration_in_seconds or ORDINARY_SECONDS
+
+    def most_labels(self) -> float:
+        return math.inf
+
+    def leave_out_unspelled(self, clips: Clips) -> None:
+        """After `build`: the training clips that the model has no labels for."""
 
     def build(self, clips: Clips) -> None:
         """Set `model`, `processor` and `frontend`. It may leave clips out."""
@@ -107,6 +121,12 @@ class Recipe(Task):
 
     def dataset(self, clips: list[Utterance], labels: Labels) -> SpeechDataset:
         return SpeechDataset(clips, self.frontend, labels)
+
+    def training_set(self, clips: list[Utterance], labels: Labels) -> SpeechDataset:
+        dataset = replace(self.dataset(clips, labels), whole_only=self.options.needs == "text")
+        if not self._augments:
+            return dataset
+        return replace(dataset, augmentation=self.data_args.augmentation(len(clips), partial(self.suits, dataset)))
 
     def save_extras(self, folder: Path) -> None:
         """So that our commands load every folder that a run writes, on every release of transformers."""
@@ -138,11 +158,19 @@ class Recipe(Task):
     def on_bad_clip(self, clip: Any, problem: str) -> None:
         self._clips.report_late(self.output, clip, problem)
 
+    def on_left_out(self, findings: Sequence[Finding]) -> None:
+        self._clips.report_streamed(self.output, findings)
+
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Mapping[str, float], **kwargs: Any) -> None:
-        prefix = "test" if "test_loss" in metrics else "eval"
+        if not (prefix := next((each for each in ("test", "eval") if f"{each}_loss" in metrics), None)):
+            return  # Those of one corpus.
         split = self._clips.evaluation_split if prefix == "test" else self._clips.validation_split
         scores = ", ".join(f"{name} {metrics[f'{prefix}_{name}']:.4g}" for name in (*self.metric_names, "loss"))
         logger.info("After step %d, on the split %s: %s.", state.global_step, split, scores)
+        for corpus in self.corpora if self.data_args.sources else ():
+            own = {name: metrics.get(f"{prefix}_{corpus}_{name}") for name in self.metric_names}
+            if None not in own.values():
+                logger.info("On %s alone: %s.", corpus, ", ".join(f"{name} {own[name]:.4g}" for name in own))
 
     def run(self) -> dict[str, Any]:
         """Train and evaluate as the arguments say. Returns the metrics that all_results.json also holds."""
@@ -159,36 +187,37 @@ class Recipe(Task):
         if not self.frontend.has_fixed_window and self._clips.train:
             self.frontend.extractor.return_attention_mask = True  # As in training, so that stock pads as we did.
         train_set, eval_set, validation_set = self._datasets(self._clips)
-        trainer = None
+        mixture, trainer = train_set and mixture_of(self, self._clips, train_set), None
+        for phase, dataset in (
+            ("Training", not mixture and train_set),
+            ("Evaluation", eval_set),
+            ("Validation", validation_set),
+        ):
+            if dataset:
+                plan = plan_dataset(dataset, args, training=dataset is train_set)
+                logger.info("%s: %s", phase, plan.describe(dataset.sampling_rate))
         if not self.data_args.preprocessing_only:
             model = with_lora(self.model, self.model_args, args.is_sharded)
             datasets = {"train_dataset": train_set, "eval_dataset": validation_set or eval_set}
-            trainer = trainer_for(self, args, model=model, processing_class=self.processor, **datasets)
-        self._clips.report(self.output if args.should_save else None)
+            trainer = trainer_for(self, args, mixture or None, model=model, processing_class=self.processor, **datasets)
+        goes_on = bool(mixture and record_to_resume(self.output, args.resume_from_checkpoint))
+        self._clips.report(self.output if args.should_save else None, goes_on)
+        self._clip_count = round(sum(x.count or 0 for x in mixture.sources)) if mixture else len(train_set or ())
         return {} if trainer is None else self._train_and_evaluate(trainer, eval_set)
 
     def _datasets(self, clips: Clips) -> list[SpeechDataset | None]:
         everything = clips.everything
         labels = dict(zip(map(id, everything), self.label(everything), strict=True))
         self.leave_out_misfits(clips, labels)
-        datasets = []
-        for phase, part in (
-            ("Training", clips.train),
-            ("Evaluation", clips.evaluation),
-            ("Validation", clips.validation),
-        ):
-            dataset = self.dataset(part, [labels[id(clip)] for clip in part]) if part else None
-            if dataset is not None and part is clips.train and self.options.needs == "text":
-                dataset = replace(dataset, whole_only=True)
-            if dataset is not None and part is clips.train and self._augments:
-                augmentation = self.data_args.augmentation(len(part), partial(self.suits, dataset))
-                dataset = replace(dataset, augmentation=augmentation)
-            datasets.append(dataset)
-            if dataset is not None:
-                plan = plan_dataset(dataset, self.args, training=part is clips.train)
-                logger.info("%s: %s", phase, plan.describe(dataset.sampling_rate))
+        makers = (self.training_set, clips.train), (self.dataset, clips.evaluation), (self.dataset, clips.validation)
+        datasets = [make(part, [labels[id(clip)] for clip in part]) if part else None for make, part in makers]
+        if datasets[0] and datasets[0].augmentation:
+            datasets[0].augmentation.report()
         if not clips.evaluation and not self.args.do_train:
-            logger.warning("The corpus has no held-out test or validation split, so this run is not evaluated.")
+            logger.warning(
+                "The corpus has no held-out test or validation split, so this run is not evaluated. "
+                "To hold some of it out, add --validation_split_percentage 5."
+            )
         return datasets
 
     def _train_and_evaluate(self, trainer: GaudiTrainer, eval_set: SpeechDataset | None) -> dict[str, Any]:
@@ -197,7 +226,7 @@ class Recipe(Task):
             if not args.resume_from_checkpoint and args.should_save:
                 forget_earlier_run(output, keep=Path(self.checkpoint.name))
             metrics |= trainer.train(args.resume_from_checkpoint).metrics
-            metrics["train_samples"] = len(trainer.train_dataset)
+            metrics["train_samples"] = self._clip_count
             with explained_if_unwritable(output):
                 _save_model(self, trainer, output)
                 trainer.save_metrics("train", metrics)
@@ -208,6 +237,9 @@ class Recipe(Task):
             prefix = "test" if clips.validation else "eval"
             scores = trainer.evaluate(eval_set, metric_key_prefix=prefix)
             scores = {name.replace(f"{prefix}_", "eval_", 1): value for name, value in scores.items()}
+            for name, own in ({} if self.scores_each_clip else by_corpus(eval_set, range(len(eval_set)))).items():
+                alone = trainer.evaluate(eval_set.subset(own), metric_key_prefix=f"eval_{name}")
+                scores |= {key: alone[key] for key in (f"eval_{name}_{each}" for each in self.metric_names)}
             scores["eval_split"] = clips.evaluation_split
             if trainer.train_dataset is not None and args.eval_strategy != "no":
                 scores["validation_split"] = clips.validation_split

@@ -58,8 +58,7 @@ class TransducerRecipe(Recipe):
         if self._lowers is None:
             self._lowers = is_all_capitals(clip.text or "" for clip in clips.train or clips.evaluation)
         logger.info("The labels %s.", "are lower-cased" if self._lowers else "keep their letter case")
-        remedy = "A transducer keeps its vocabulary. Spell those out, use --chars_to_ignore, or train a CTC model."
-        clips.leave_out_unasked(outside_the_vocabulary(clips.train, self._encoder), remedy)
+        self.leave_out_unspelled(clips)
         checkpoint.port(config).head("transducer").configure(config, self.model_args.config_overrides())
         self.model, missing = checkpoint.model("transducer", config)
         if missing:
@@ -73,6 +72,10 @@ class TransducerRecipe(Recipe):
 
     def limit(self, clips: Clips) -> None:
         limit_durations(clips, self.data_args, self.frontend)
+
+    def leave_out_unspelled(self, clips: Clips) -> None:
+        remedy = "A transducer keeps its vocabulary. Spell those out, use --chars_to_ignore, or train a CTC model."
+        clips.leave_out_unasked(outside_the_vocabulary(clips.train, self._encoder), remedy)
 
     def dataset(self, clips: list[Utterance], labels: Labels) -> SpeechDataset:
         seconds = FULL_BATCH_SECONDS if self.data_args.max_duration_in_seconds is None else None
@@ -96,7 +99,7 @@ class TransducerRecipe(Recipe):
     def read(self, outputs: Any, batch: Mapping[str, Tensor]) -> list[str]:
         assert self.device.runner
         encoded, blank = outputs[-1], self.model.config.blank_token_id
-        decoder = Walks(self.device.runner, *encoded.shape[:2], Counts(), takes_hotwords=False)
+        decoder = Walks(self.device.runner, len(encoded), encoded.shape[1], Counts(), takes_hotwords=False)
         paths = decoder.complete(encoded, list(map(Walk, self.model.frames_in(batch).tolist())))
         rows = ([id for id in path[:, TOKEN].astype(int).tolist() if id != blank] for path in paths)
         return [self._encoder.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in rows]

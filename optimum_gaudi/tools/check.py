@@ -41,7 +41,7 @@ def check(flags: Any) -> dict[str, Any]:
     decoded = decoded_in_one_pass(flags.data, options, flags.allowed_stores or (), default_workers())
     flags = SimpleNamespace(**vars(flags) | {"data": decoded.corpus}) if decoded else flags
     command, recipe, clips = _recipe_that_fits(flags, checkpoint)
-    corpus, frontend, workers = recipe.corpus, recipe.frontend, default_workers()
+    corpus, frontend, workers = _corpus_of(recipe), recipe.frontend, default_workers()
 
     findings = screening.unreadable(clips, workers)
     screening.refuse_if_mostly_unreadable(clips, findings, share=1)
@@ -96,6 +96,10 @@ def check(flags: Any) -> dict[str, Any]:
     }
 
 
+def _corpus_of(recipe: Any) -> Any:
+    return next(iter(recipe.corpora.values()))
+
+
 def _recipe_that_fits(flags: Any, checkpoint: Checkpoint | None) -> tuple[str, Any, list[Utterance]]:
     """Without --command: a classifier's for a classifier or for a corpus with classes and no text."""
     config = checkpoint.config() if checkpoint else None
@@ -105,7 +109,7 @@ def _recipe_that_fits(flags: Any, checkpoint: Checkpoint | None) -> tuple[str, A
         task: Any = _TASKS.get(command) or (port.recognition_task if port else "ctc")
         recipe = _unbuilt(recipe_for(task), flags)
         recipe.frontend = checkpoint.frontend(checkpoint.config(task)) if checkpoint else Frontend()
-        return command, recipe, recipe.corpus.select(flags.split)
+        return command, recipe, _corpus_of(recipe).select(flags.split)
 
     classifies = port is not None and "classification" in port.tasks and port.has_head(config, "classification")
     if command := flags.command_to_check or ((classifies or flags.label_column_name) and "train-classifier"):
@@ -135,6 +139,7 @@ def _unbuilt(kind: Any, flags: Any) -> Any:
         "do_eval": False,
         "eval_strategy": "no",
         "resume_from_checkpoint": None,
+        "follows_evaluation": False,
     }
     return kind(model, data, SimpleNamespace(**phases, output_dir="", main_process_first=lambda desc: nullcontext()))
 
@@ -153,7 +158,7 @@ def _plan(recipe: Any, checkpoint: Checkpoint | None, flags: Any) -> tuple[Bucke
         logger.warning("Training would stop: %s", error)
         labels, left_out = [], error.findings
     except UsageError as error:
-        recipe.corpus.report(whole=True)
+        _corpus_of(recipe).report(whole=True)
         logger.warning("Training would stop: %s", error)
     rows = 0 if flags.batch_seconds else flags.per_device_train_batch_size
     plan = recipe.dataset(train, labels).plan(rows, flags.batch_seconds, flags.max_graphs)

@@ -15,10 +15,12 @@ from transformers import Trainer, TrainerCallback
 from ..backends import select_backend
 from ..backends.memory import explained_if_out_of_memory
 from ..compat import accelerate_settings, pickles_weights, wrap_checkpoint_saving, wrap_optimizer_loading
+from ..data.streams.stream import Mixture
 from ..errors import UsageError
 from .arguments import GaudiTrainingArguments
 from .batches.caller import CallerBatches
 from .batches.planned import PlannedBatches, check_reporting
+from .batches.streamed import StreamedBatches
 from .batches.task import Task
 from .checkpoints.best import BestCheckpointCallback
 from .checkpoints.host_copies import state_on_the_host
@@ -146,6 +148,7 @@ class GaudiTrainer(Trainer):
             self._while_training,
             self._termination.listening(),
             closing(self._batches),
+            self._batches.training(self._checkpoints.resumed),
         ):
             output = super().train(checkpoint, *args, **kwargs)
         return output._replace(training_loss=output.metrics["train_loss"])
@@ -182,12 +185,14 @@ class GaudiTrainer(Trainer):
         self._while_training.enter_context(self._gradients.guarded(self._checkpoints.resumed.get("steps", {})))
         self._while_training.enter_context(self._fused.counting_steps(self))
         self._while_training.enter_context(self._device.seeding_each_step())
+        self._batches.begin()
         if self.state.global_step < self.state.max_steps:
             self._batches.warm_up(self._gradients)
 
     def _record(self) -> dict[str, Any]:
         """What a checkpoint notes beside transformers' files. Every rank calls it."""
-        return {"run": self._batches.identity(), "flags": self._fixed_flags()} | self._gradients.record()
+        own = {"run": self._batches.identity(), "flags": self._fixed_flags()}
+        return own | self._gradients.record() | self._batches.record()
 
     def _fixed_flags(self) -> dict[str, Any]:
         return {**self._batches.task.fixed_flags, **fixed_optimizer_flags(self.args)}
@@ -221,9 +226,15 @@ class GaudiTrainer(Trainer):
             self._batches.task.save_extras(Path(output_dir or self.args.output_dir))
 
 
-def trainer_for(task: Task, args: GaudiTrainingArguments, **options: Any) -> GaudiTrainer:
-    """One that takes `SpeechDataset`s in planned buckets, and scores them as `task` says."""
+def trainer_for(
+    task: Task, args: GaudiTrainingArguments, mixture: Mixture | None = None, **options: Any
+) -> GaudiTrainer:
+    """One that takes `SpeechDataset`s in planned buckets, and scores them as `task` says.
+
+    With a `mixture` it trains on that stream, and its training set is only a sample.
+    """
     check_reporting(task, args)
     trainer = GaudiTrainer(args=args, **options)
-    trainer._batches = PlannedBatches(trainer, trainer._device, task)
+    parts = trainer, trainer._device, task
+    trainer._batches = PlannedBatches(*parts) if mixture is None else StreamedBatches(*parts, mixture)
     return trainer

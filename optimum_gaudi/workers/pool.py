@@ -59,10 +59,12 @@ class Pool(ABC):
         self._submit(Call(work, id, shares, audio_seconds), future)
         return future
 
-    def in_order(self, submit: Callable[[Item], Future[Any]], items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
-        """Each item and its future, while two per worker are under way behind it."""
+    def in_order(
+        self, submit: Callable[[Item], Future[Any]], items: Iterable[Item], count: int | None = None
+    ) -> Iterator[tuple[Item, Any]]:
+        """Each item and its future, while so many are under way behind it: by default two per worker."""
         started = ((item, submit(item)) for item in items)
-        ahead = deque(islice(started, 2 * self.size))
+        ahead = deque(islice(started, 2 * self.size if count is None else count))
         for pair in started:
             ahead.append(pair)
             yield ahead.popleft()

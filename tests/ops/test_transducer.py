@@ -50,7 +50,9 @@ def every_path(logits, labels, frames, durations, t=0, u=0):
         if later := 1 if count is None else count:
             if (t + later, u) == (frames, len(labels)):
                 yield text[BLANK] + score
-            yield from (text[BLANK] + score + rest for rest in every_path(logits, labels, frames, durations, t + later, u))
+            yield from (
+                text[BLANK] + score + rest for rest in every_path(logits, labels, frames, durations, t + later, u)
+            )
         if u < len(labels):
             rests = every_path(logits, labels, frames, durations, t + (count or 0), u + 1)
             yield from (text[labels[u]] + score + rest for rest in rests)

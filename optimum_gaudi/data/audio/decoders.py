@@ -39,7 +39,9 @@ def open_audio(source: str | Content, name: str) -> Iterator[Decoder]:
     """A decoder for a path or for a file's bytes. Every fault, now or while decoding, is an AudioError."""
     if isinstance(source, str) and not os.path.isfile(source):
         if is_url(source):
-            raise AudioError(f"{checked(name)} is a URL, which only the jobs and check read. Download it first.")
+            raise AudioError(
+                f"{checked(name)} is a URL, which is not read here. Download it first, or to train add --streaming."
+            )
         raise AudioError(f"The audio file {name} does not exist. Correct the path, or leave the clip out.")
     try:
         readers = _readers_of(source)

@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from ..hosts import host_pool, killed_its_worker
 from .loading import BucketSampler, Row, Slot, SpeechDataset
 
 Batch = dict[str, Any]
+Step = TypeVar("Step")
 _FEWEST_STEPS_EACH = 4  # Or a worker would not pay for its start.
 
 
@@ -80,24 +81,33 @@ class Feed(Sampler[Any]):
     def _batches(self, steps: Sequence[Sequence[Slot]]) -> Any:
         dataset = self._dataset
         with closing(host_pool(min(self._workers, math.ceil(len(steps) / _FEWEST_STEPS_EACH)), [dataset])) as pool:
+            yield from (batch for _, batch in made(pool, steps, lambda slots: (dataset, slots)))
 
-            def submit(slots: Sequence[Slot]) -> Future[Any]:
-                seconds = len(slots) * slots[0].shape.samples / dataset.sampling_rate
-                return pool.submit(_arrays, dataset, slots, shares=True, audio_seconds=seconds)
 
-            for slots, future in pool.in_order(submit, steps):
-                if isinstance(future.exception(), WorkerError):
-                    yield dataset.collate([self._alone(pool, slot) for slot in slots])
-                else:
-                    tensors, notes = future.result()
-                    yield {name: torch.from_numpy(array) for name, array in tensors.items()} | notes
+def made(
+    pool: Pool, steps: Iterable[Step], parts_of: Callable[[Step], Any], ahead: int | None = None
+) -> Iterator[tuple[Step, Batch]]:
+    """Each step with its batch, of the dataset and the slots that are its parts. So many are begun `ahead`."""
 
-    def _alone(self, pool: Pool, slot: Slot) -> Row:
-        dataset = self._dataset
-        future = pool.submit(dataset.__getitem__, slot, audio_seconds=slot.shape.samples / dataset.sampling_rate)
-        if isinstance(error := future.exception(), WorkerError):
-            return dataset.failed(slot, killed_its_worker(name_of(dataset.clips[slot.clip]), error))
-        return future.result()
+    def submit(step: Step) -> Future[Any]:
+        dataset, slots = parts_of(step)
+        seconds = len(slots) * slots[0].shape.samples / dataset.sampling_rate
+        return pool.submit(_arrays, dataset, slots, shares=True, audio_seconds=seconds)
+
+    for step, future in pool.in_order(submit, steps, ahead):
+        if isinstance(future.exception(), WorkerError):
+            dataset, slots = parts_of(step)
+            yield step, dataset.collate([_alone(pool, dataset, slot) for slot in slots])
+        else:
+            tensors, notes = future.result()
+            yield step, {name: torch.from_numpy(array) for name, array in tensors.items()} | notes
+
+
+def _alone(pool: Pool, dataset: SpeechDataset, slot: Slot) -> Row:
+    future = pool.submit(dataset.__getitem__, slot, audio_seconds=slot.shape.samples / dataset.sampling_rate)
+    if isinstance(error := future.exception(), WorkerError):
+        return dataset.failed(slot, killed_its_worker(name_of(dataset.clips[slot.clip]), error))
+    return future.result()
 
 
 def _arrays(dataset: SpeechDataset, slots: Sequence[Slot]) -> tuple[Batch, Batch]:

@@ -98,9 +98,26 @@ class SpeechDataset(Dataset[Row]):
         """Samples per clip, known without decoding."""
         return [sample_count(self._cropped(clip, 0), self.sampling_rate) for clip in self.clips]
 
+    @property
+    def widths(self) -> list[int]:
+        """The most samples that each can have once it is augmented."""
+        return self.lengths if self.augmentation is None else self.augmentation.longest(self.lengths)
+
     def subset(self, indices: Sequence[int]) -> "SpeechDataset":
         labels = None if self.labels is None else [self.labels[index] for index in indices]
-        return replace(self, clips=[self.clips[index] for index in indices], labels=labels)
+        augmentation = self.augmentation and replace(self.augmentation, suits=self.augmentation.suits[list(indices)])
+        return replace(self, clips=[self.clips[index] for index in indices], labels=labels, augmentation=augmentation)
+
+    @staticmethod
+    def joined(parts: Sequence["SpeechDataset"]) -> "SpeechDataset":
+        """Of some that differ only in their clips."""
+        first, tables = parts[0], [part.augmentation.suits for part in parts if part.augmentation]
+        return replace(
+            first,
+            clips=[clip for part in parts for clip in part.clips],
+            labels=None if first.labels is None else [ids for part in parts for ids in part.labels or ()],
+            augmentation=first.augmentation and replace(first.augmentation, suits=np.concatenate(tables)),
+        )
 
     def frames_at(self, speed: float) -> list[int]:
         """The fewest that each clip has when it is played so fast. A header may count one sample too many."""
@@ -112,9 +129,8 @@ class SpeechDataset(Dataset[Row]):
         seconds = seconds or (self.seconds_per_row and rows * self.seconds_per_row)
         samples = None if seconds is None else max(round(seconds * self.sampling_rate), 1)
         if not self.frontend.has_fixed_window:
-            widths = self.lengths if self.augmentation is None else self.augmentation.longest(self.lengths)
             plan = plan_buckets(
-                widths, rows or None, max_buckets, label_lengths=labels, replicas=replicas, max_samples=samples
+                self.widths, rows or None, max_buckets, label_lengths=labels, replicas=replicas, max_samples=samples
             )
             return replace(plan, real_samples=sum(self.lengths))
         # All audio fills one window, so the buckets are those of the labels.

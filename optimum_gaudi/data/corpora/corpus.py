@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ...log import logger
 from ...stores import checked, is_url
 from ..utterance import Utterance
 from .archives.finding import names_archives
+from .holdout import Holdout
 from .layouts import LOOSE, Omission, Part, ReadOptions, read_dataset, read_hub_dataset
 from .layouts.common import ROLES, role_of
 from .layouts.excerpts import first_channel
@@ -30,6 +32,9 @@ class NoCorpusError(UsageError):
 
 
 class Corpus:
+    is_streamed = False
+    """If so, `select` gives only a sample."""
+
     def __init__(
         self,
         name: str,
@@ -51,7 +56,7 @@ class Corpus:
         if isinstance(data, Corpus):
             return data
         if is_url(data):
-            raise UsageError(f"{checked(data)} is a URL, which only the jobs and check read. Download it first.")
+            raise UsageError(f"{checked(data)} is a URL, which this command does not read. Download it first.")
         if not isinstance(data, str | os.PathLike):
             return of_dataset("the dataset", read_dataset(data), "in memory")
         root = Path(data).expanduser()
@@ -64,7 +69,7 @@ class Corpus:
         found = Recognition(root, options)
         if not found.listings:
             if names_archives(str(root)):
-                raise NoCorpusError(f"{root} is tar shards, which only the jobs and check read. Unpack them first.")
+                raise NoCorpusError(f"{root} is tar shards, which this command does not read. Unpack them first.")
             what = f"not in the layout {options.layout}" if options.layout else "in none of the known layouts"
             others = "".join(f" It has {line}." for line in summaries(found.omissions))
             raise NoCorpusError(
@@ -112,6 +117,24 @@ class Corpus:
             what = f"The split {expression} of" if names else "The corpus"
             raise UsageError(f"{what} {self.name} is empty. List at least one clip in its manifest.")
         return clips
+
+    def whole(self, clips: list[Utterance]) -> list[Utterance]:
+        """All those that the selected `clips` stand for, ready to be opened."""
+        return clips
+
+    def sampled(self, clips: Sequence[Utterance]) -> list[Utterance]:
+        """Of the selected `clips`, those that were not picked for being unusual."""
+        return list(clips)
+
+    def hold_out(self, clips: list[Utterance], holdout: Holdout) -> list[Utterance]:
+        """Those of the selected `clips` that are not to be trained on, ready to be opened."""
+        return list(filter(holdout, clips))
+
+    def has_split(self, name: str) -> bool:
+        with suppress(UsageError):
+            self.splits_in(name)
+            return True
+        return False
 
     def splits_in(self, expression: str | None) -> set[str] | None:
         if expression is None or (expression == ALL and ALL not in self._written_splits):

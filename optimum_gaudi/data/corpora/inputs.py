@@ -19,6 +19,7 @@ from .archives.finding import TAR, Archive, archive_at, archives_among, expanded
 from .corpus import Corpus, NoCorpusError, ReadOptions
 from .layouts.folders import loose_clips
 from .layouts.tree import AUDIO_SUFFIXES, TABLE_SUFFIXES, Folder
+from .member_lists import names_members, parts_of
 from .names import tell_namesakes_apart
 from .remote import Stores, mirrored
 
@@ -51,6 +52,9 @@ class Inputs:
         for name in (names := [name for each in inputs for name in expanded(checked(each))]):
             if TAR.fullmatch(name) and not os.path.isdir(name):
                 self.units += filter(None, [archive_at(name, self._listings)])
+            elif names_members(name):
+                for part in parts_of(name, options, self.stores):
+                    self.units += [part] if isinstance(part, Archive) else part.clips(options)
             else:
                 self.units += self._in_a_store(name) if is_url(name) else self._on_disk(name, len(names) == 1)
         tell_namesakes_apart(self.clips)

@@ -125,3 +125,17 @@ def _samples(audio: Any) -> bytes:
     for block in Utterance("", audio).blocks(_RATE):
         digest.update(block.tobytes())
     return digest.digest()
+
+
+class LeakGuard:
+    """For clips that come a few at a time. Each is compared only with the held-out files of its own length."""
+
+    def __init__(self, held_out: Iterable[Utterance]) -> None:
+        self._by_length = defaultdict[float, list[Utterance]](list)
+        for clip in held_out:
+            with suppress(AudioError):
+                self._by_length[_seconds(clip)].append(clip)
+
+    def __call__(self, clips: Sequence[Utterance]) -> Iterator[Finding]:
+        for clip in clips if self._by_length else ():
+            yield from leaks([clip], self._by_length.get(_seconds(clip), ()), True, True)

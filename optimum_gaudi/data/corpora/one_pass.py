@@ -13,6 +13,7 @@ from .archives.finding import Archive, expanded, names_archives
 from .corpus import Corpus, ReadOptions
 from .inputs import Inputs
 from .layouts import Part
+from .member_lists import names_members
 from .recognition import Listing
 from .screening import Finding, decode_all
 from .streaming import streamed
@@ -29,7 +30,9 @@ class Decoded(NamedTuple):
 
 def decoded_in_one_pass(data: str, options: ReadOptions, allowed: Sequence[str], workers: int) -> Decoded | None:
     """None for a corpus on a disk."""
-    if not (allowed or any(is_url(name) or names_archives(name) for name in expanded(checked(data)))):
+    if not (
+        allowed or any(is_url(name) or names_archives(name) or names_members(name) for name in expanded(checked(data)))
+    ):
         return None
     if not (inputs := Inputs(data, None, options, allowed)).is_streamed:
         return None

@@ -17,7 +17,7 @@ from .archives.finding import Archive
 from .archives.reading import clips_of
 from .corpus import ALL
 from .inputs import Inputs, Unit
-from .remote import REQUESTS_AT_ONCE
+from .remote import REQUESTS_AT_ONCE, Stores
 
 _CLIPS_AHEAD, _BYTES_AHEAD = 64, 1 << 30
 
@@ -64,18 +64,21 @@ def _each(inputs: Inputs, units: Iterable[Unit], is_needed: Callable[[Unit], boo
                 if splits is None or (clip.split or "").lower() in splits or not getattr(clip.audio, "version", None):
                     yield archive, clip
             yield archive, None
-        yield from _objects(inputs, run, is_needed)
+        yield from fetched(inputs.stores, run, is_needed)
 
 
-def _objects(inputs: Inputs, clips: Iterable[Utterance], is_needed: Callable[[Unit], bool]) -> Iterator[Any]:
-    """Many at once, as each request mostly waits. Neighbours that are parts of one object share it."""
+def fetched(stores: Stores, clips: Iterable[Utterance], is_needed: Callable[[Unit], bool]) -> Iterator[Any]:
+    """Each clip, and its copy that holds its audio. Many at once, as each request mostly waits.
+
+    Neighbours that are parts of one object share it.
+    """
 
     def fetch(parts: list[Utterance]) -> list[tuple[Utterance, Utterance]]:
         if not is_url(url := parts[0].audio):
             return list(zip(parts, parts, strict=True))
-        held = inputs.stores.hold(str(url))
+        held = stores.hold(str(url))
         if any(is_needed(replace(clip, audio=held)) for clip in parts):
-            held = inputs.stores.fill(held)
+            held = stores.fill(held)
         return [(clip, replace(clip, audio=held)) for clip in parts]
 
     pool, ahead, largest = ThreadPoolExecutor(REQUESTS_AT_ONCE), deque[Any](), 0

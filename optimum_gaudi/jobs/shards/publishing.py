@@ -27,7 +27,8 @@ def local_copy(place: str | None) -> Iterator[Path | None]:
     assert place is not None
     folder, file = stores.split(place) if is_one_file(place) else (place.rstrip("/"), "")
     names = [name for name in stores.objects_under(folder, 1) if name.lower().endswith((*_FILES, ".npy", ".journal"))]
-    names = [name for name in names if not file or name == file or name.startswith(f".{file}.")]
+    own = file, ".rejected".join(os.path.splitext(file))
+    names = [name for name in names if not file or name in own or name.startswith(f".{file}.")]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
 
         def download(name: str) -> str:

@@ -30,7 +30,7 @@ from .headers import difference, header_of, identity_of
 from .split import Shard, Split
 from .store import BEGUN, FINISHED, Packer, Store
 
-FIELDS = ("id", "text", "split", "offset", "stated_duration", "channel", "label", "speaker", "language")
+FIELDS = ("id", "text", "split", "offset", "stated_duration", "channel", "label", "speaker", "language", "recording")
 """Of a clip, those that a merge needs."""
 Row = dict[str, Any]
 _DEATHS_TO_BLAME = 2

@@ -69,7 +69,7 @@ class Spread:
         if place is None or is_one_file(place):
             raise UsageError("With --shard, --output is a folder that all shards share. Name one, and merge it later.")
         _refuse_what_cannot_be_stored(work, "--shard", True)
-        work.check(Path(place) if work.delivery["command"] != "evaluate" else None)
+        work.check_for_shards(Path(place))
         plan = Plan(work, (inputs := work.inputs()), Split(inputs, inputs.units), self.overwrite)
         summary = dict[str, Any](failed=[], outdated=[], warnings=[])
         for model, job in enumerate(work.jobs):

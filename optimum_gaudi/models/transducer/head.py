@@ -101,7 +101,11 @@ class TransducerHead(FrameHead):
 
     def _loss(self, encoded: Tensor, mask: Tensor | None, labels: Tensor, fed: Tensor | None, options: Any) -> Tensor:
         blank, (packed, tokens) = self.config.blank_token_id, self._packed(labels.to(encoded.device))
-        frames = full_lengths(*encoded.shape[:2], encoded.device) if mask is None else mask.sum(-1, dtype=torch.int32)
+        frames = (
+            full_lengths(len(encoded), encoded.shape[1], encoded.device)
+            if mask is None
+            else mask.sum(-1, dtype=torch.int32)
+        )
         predicted = self.decoder(F.pad(packed[:, :-1], (1, 0), value=blank) if fed is None else fed)
         return transducer_loss(
             self.join, encoded, predicted, packed, frames, tokens, blank=blank, durations=self.durations, **options

@@ -28,7 +28,7 @@ from ..limits import FULL_BATCH_SECONDS, limit_durations
 from ..masking import spare_short_clips
 from ..recipe import Labels, Recipe, score_transcripts
 from .arguments import DataArguments, ModelArguments
-from .model import load_model
+from .model import leave_out_unspelled, load_model
 
 # Trained models give the blank half to four fifths of their frames.
 _SUSPICIOUS_BLANK_SHARE = 0.99
@@ -60,6 +60,9 @@ class CTCRecipe(Recipe):
 
     def limit(self, clips: Clips) -> None:
         limit_durations(clips, self.data_args, self.frontend)
+
+    def leave_out_unspelled(self, clips: Clips) -> None:
+        leave_out_unspelled(clips, self._encoder)
 
     def dataset(self, clips: list[Utterance], labels: Labels) -> SpeechDataset:
         has_default_limit = self.data_args.max_duration_in_seconds is None and self.rules > 1

@@ -37,10 +37,9 @@ def load_model(
     earlier = Checkpoint(str(output)).tokenizer() if language and any(output.glob("adapter.*.safetensors")) else None
     if earlier and languages_of(earlier):
         data = replace(data, **{name: getattr(earlier, name) for name in _SPECIAL_TOKENS})
-    encoder, new_head = _choose_vocabulary(checkpoint, config, clips.train, arguments, data)
-    if clips.rules > 1:  # Or the model would learn to write the unknown token.
-        remedy = "Spell those out, or use --vocabulary build or --chars_to_ignore."
-        clips.leave_out_unasked(outside_the_vocabulary(clips.train, encoder), remedy)
+    encoder, new_head = _choose_vocabulary(checkpoint, config, clips, arguments, data)
+    if clips.rules > 1:
+        leave_out_unspelled(clips, encoder)
     tokenizer = encoder.tokenizer
     if earlier and languages_of(earlier):
         tokenizer.vocab = earlier.vocab | tokenizer.vocab
@@ -63,6 +62,12 @@ def load_model(
     return model, encoder
 
 
+def leave_out_unspelled(clips: Clips, encoder: LabelEncoder) -> None:
+    """Or the model would learn to write the unknown token."""
+    remedy = "Spell those out, or use --vocabulary build or --chars_to_ignore."
+    clips.leave_out_unasked(outside_the_vocabulary(clips.train, encoder), remedy)
+
+
 def outside_the_vocabulary(clips: Sequence[Utterance], encoder: LabelEncoder) -> Iterator[Finding]:
     for clip in clips:
         if unknown := encoder.unknown_in(clip.text or "", clip.language):
@@ -70,7 +75,7 @@ def outside_the_vocabulary(clips: Sequence[Utterance], encoder: LabelEncoder) ->
 
 
 def _choose_vocabulary(
-    checkpoint: Checkpoint, config: Any, clips: Sequence[Utterance], arguments: ModelArguments, data: DataArguments
+    checkpoint: Checkpoint, config: Any, clips: Clips, arguments: ModelArguments, data: DataArguments
 ) -> tuple[LabelEncoder, bool]:
     """The label encoder, and whether it needs a new CTC head."""
     ignored = data.ignored_characters
@@ -84,18 +89,18 @@ def _choose_vocabulary(
         raise UsageError("--vocabulary build and --tokenizer_name_or_path contradict each other. Drop one of them.")
     tokenizer = replace(checkpoint, name=source).tokenizer(language) if source else own
     new_head = arguments.vocabulary == "build" or own is None or own.get_vocab() != tokenizer.get_vocab()  # type: ignore[union-attr]
-    if new_head and not clips:
+    if new_head and not clips.train:
         raise UsageError(f"{checkpoint.name} has no trained CTC head for this vocabulary. Add --do_train.")
 
     if tokenizer is None or arguments.vocabulary == "build":
-        texts = (lower(clean(clip.text or "", ignored), clip.language or language) for clip in clips)
+        texts = (lower(clean(clip.text or "", ignored), clip.language or language) for clip in clips.train)
         tokenizer = build_tokenizer(texts, ignored, data.pad_token, data.unk_token, data.word_delimiter_token, language)
         why = "as asked" if arguments.vocabulary == "build" else "as the checkpoint has none"
         logger.info("Vocabulary: built %d tokens from the training text, %s; the CTC head is new.", len(tokenizer), why)
         return LabelEncoder(tokenizer, ignored), True
 
     encoder = LabelEncoder(tokenizer, ignored)
-    coverage = encoder.coverage((clip.text or "" for clip in clips), (clip.language for clip in clips))
+    coverage = encoder.coverage((clip.text or "" for clip in clips.typical), (clip.language for clip in clips.typical))
     if coverage.unknown_share > _MAX_UNKNOWN_SHARE:
         raise UsageError(
             f"The vocabulary of {source or checkpoint.name} lacks {coverage.unknown_share:.1%} of the training "

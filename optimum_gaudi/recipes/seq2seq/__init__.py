@@ -21,7 +21,7 @@ from ...data.utterance import Utterance
 from ...errors import UsageError, some_of
 from ...log import logger
 from ...models.frontend import Frontend
-from ...models.whisper.prompts import DETECT, codes_of_rows, prompt_for, take_ids_from, takes_a_language
+from ...models.whisper.prompts import DETECT, code_of, codes_of_rows, prompt_for, take_ids_from, takes_a_language
 from ...training.checkpoints.store import record_to_resume
 from ...training.seq2seq import GaudiSeq2SeqTrainingArguments
 from ...training.setup.fields import option
@@ -94,6 +94,21 @@ class Seq2SeqRecipe(Recipe):
 
     def limit(self, clips: Clips) -> None:
         limit_durations(clips, self.data_args, self.frontend)
+
+    def leave_out_unspelled(self, clips: Clips) -> None:
+        """A stream may bring a language that its sample did not have."""
+        config, new = self.model.generation_config, {clip.language for clip in clips.train} - self._codes.keys()
+        if takes_a_language(config):
+            known = {
+                each: code for each in new if (code := self.data_args.language or (each and code_of(each, config)))
+            }
+            self._codes |= known | ({None: config.language} if config.language and None in new else {})
+            unknown = (clip for clip in clips.train if clip.language not in self._codes)
+            findings = (Finding(clip, "without a language that Whisper knows") for clip in unknown)
+            clips.leave_out_unasked(findings, "Complete the column, or name one for all with --language.")
+
+    def most_labels(self) -> float:
+        return self.model.config.max_target_positions
 
     def label(self, clips: Sequence[Utterance]) -> Labels:
         config, codes = self.model.generation_config, [self._codes.get(clip.language) for clip in clips]

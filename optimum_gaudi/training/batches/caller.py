@@ -1,6 +1,7 @@
 """Batches from a caller's own collator. They stay on the host until their step has checked and padded them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -54,6 +55,17 @@ class CallerBatches:
 
     def warm_up(self, gradients: Any) -> None:
         """Meet the run's shapes in advance. A caller's loader has no plan, so its shapes come as they come."""
+
+    def training(self, resumed: Mapping[str, Any]) -> AbstractContextManager[Any]:
+        """Around transformers' loop. `resumed` is the record of the checkpoint that it goes on from."""
+        return nullcontext()
+
+    def begin(self) -> None:
+        """The loop has its state, and has yet to take a step."""
+
+    def record(self) -> dict[str, Any]:
+        """For a checkpoint. Every rank calls it."""
+        return {}
 
     def close(self) -> None:
         """When training ends, however it does."""

@@ -2,8 +2,9 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.integrations import get_reporting_integration_callbacks
 
 from ...data.batching.buckets import BucketPlan, Shape
-from ...data.batching.loader import BucketLoader, Feed
+from ...data.batching.loader import BucketLoader
 from ...data.batching.loading import FILLER, BucketSampler, SpeechDataset
 from ...errors import UsageError, first_line, some_of
 from ...execution.warm_up import warm_up
@@ -31,7 +32,7 @@ DEFAULT_BUCKETS = 8
 # Evaluation keeps clips of any length. A batch of longer ones than this gets fewer rows.
 _EVALUATION_SECONDS_PER_ROW = 30
 _TOLERATED_BAD_CLIPS = 10
-_NOTES = ("clips", "problems", "repairs")
+_NOTES = ("clips", "problems", "repairs", "step")
 
 
 def check_reporting(task: Task, args: GaudiTrainingArguments) -> None:
@@ -45,12 +46,24 @@ def check_reporting(task: Task, args: GaudiTrainingArguments) -> None:
             raise UsageError(f"{first_line(error)}. Install it, or change --report_to.") from error
 
 
-def plan_dataset(dataset: SpeechDataset, args: GaudiTrainingArguments, training: bool) -> BucketPlan:
+def by_corpus(dataset: SpeechDataset, indices: Iterable[int]) -> dict[str, list[int]]:
+    """Empty unless the run has several."""
+    parts = defaultdict[str, list[int]](list)
+    for index in indices:
+        if corpus := getattr(dataset.clips[index], "corpus", None):
+            parts[corpus].append(index)
+    return parts
+
+
+def plan_dataset(
+    dataset: SpeechDataset, args: GaudiTrainingArguments, training: bool, ranks: int | None = None, spare: int = 0
+) -> BucketPlan:
+    """For the run's `ranks` by default, and with so many of its graphs to `spare`."""
     rows = args.train_batch_size if training else args.eval_batch_size
     seconds = None if training else rows * _EVALUATION_SECONDS_PER_ROW
     if args.batch_seconds is not None:
         rows, seconds = 0, args.batch_seconds
-    return dataset.plan(rows, seconds, args.max_graphs or DEFAULT_BUCKETS, args.world_size)
+    return dataset.plan(rows, seconds, (args.max_graphs or DEFAULT_BUCKETS) - spare, ranks or args.world_size)
 
 
 class PlannedBatches(CallerBatches, TrainerCallback):
@@ -64,7 +77,8 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         self._clips_met = self._bad_clips_met = 0
         self._warn_once = cache(partial(logger.warning, "%s"))
         self._warm_shapes: set[tuple[bool, Shape]] = set()
-        self._feed: Feed | None = None
+        self._feed: Any = None
+        self._samples = Counter[str]()
         self._results: list[tuple[int, Any]] = []
         self._losses: list[tuple[float, int]] = []
 
@@ -80,7 +94,7 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         dataset = self.trainer.eval_dataset if dataset is None else dataset
         plan = plan_dataset(dataset, self.args, training=False)
         step = partial(self.predict, partial(Trainer.prediction_step, self.trainer, self.trainer.model))
-        self._warm_up(dataset, plan, step, training=False)
+        self._warm_up(dataset, plan.shapes, step, training=False)
         return self._loader(dataset, plan, seed=None)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -113,15 +127,26 @@ class PlannedBatches(CallerBatches, TrainerCallback):
                 trainer.training_step(trainer.model_wrapped, batch)
 
         with gradients.rehearsing():
-            self._warm_up(trainer.train_dataset, self.plan, step, training=True)
+            self._warm_up(trainer.train_dataset, self._shapes(), step, training=True)
         trainer.model.zero_grad()
         if self._warm_shapes and trainer.eval_dataset is not None:
             trainer.get_eval_dataloader()
 
     def for_training(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        self._audio_rate.count(self.trainer.train_dataset, inputs["clips"].tolist())
-        self._report_problems(self.trainer.train_dataset, inputs)
+        dataset, clips = self._dataset_of(inputs), inputs["clips"].tolist()
+        self._audio_rate.count(dataset, clips)
+        for index in (index for index in clips if index != FILLER and index not in inputs.get("problems", ())):
+            if corpus := getattr(dataset.clips[index], "corpus", None):
+                self._samples[corpus] += dataset.lengths[index]
+        self._report_problems(dataset, inputs)
         return super().for_training(self._without_notes(inputs))
+
+    def training(self, resumed: Mapping[str, Any]) -> AbstractContextManager[Any]:
+        self._samples = Counter[str](resumed.get("samples", {}) if self.args.process_index == 0 else {})
+        return nullcontext()
+
+    def record(self) -> dict[str, Any]:
+        return {"samples": samples} if (samples := self._all_samples()) else {}
 
     def report(self, logs: dict[str, float]) -> None:
         if "loss" in logs or "train_loss" in logs:
@@ -129,7 +154,9 @@ class PlannedBatches(CallerBatches, TrainerCallback):
             logs.update({} if prefix else self.task.figures())
             if (rate := self._audio_rate.rate()) is not None:
                 logs[f"{prefix}audio_seconds_per_second"] = sum(gather_object([rate]))
-            logs.update({f"{prefix}padding": self.plan.padding, f"{prefix}graphs": len(self.plan.shapes)})
+            logs.update({f"{prefix}padding": self._padding(), f"{prefix}graphs": len(self._shapes())})
+            per_hour = 3600 * self.trainer.train_dataset.sampling_rate
+            logs.update({f"{prefix}hours_{name}": count / per_hour for name, count in self._all_samples().items()})
             if prefix and self._feed:
                 logger.info("The steps waited %.1f s for their batches.", self._feed.waited)
 
@@ -144,6 +171,7 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         metrics = {
             "loss": sum(loss for loss, _ in losses) / max(sum(terms for _, terms in losses), 1),
             **self.task.score(dataset.subset(kept), [results[clip] for clip in kept]),
+            **self._scores_by_corpus(dataset, results),
             "samples": len(kept),
             "audio_seconds_per_second": plan.real_samples / dataset.sampling_rate / (time.perf_counter() - started),
             "padding": plan.padding,
@@ -164,6 +192,28 @@ class PlannedBatches(CallerBatches, TrainerCallback):
         self._losses.append((float(loss), len(results)) if terms is None else (float(loss) * terms, terms))
         return None, None, None
 
+    def _dataset_of(self, batch: Mapping[str, Any]) -> SpeechDataset:
+        """The one that a training batch's "clips" count in."""
+        return self.trainer.train_dataset
+
+    def _shapes(self) -> Sequence[Shape]:
+        return self.plan.shapes
+
+    def _padding(self) -> float:
+        return self.plan.padding
+
+    def _all_samples(self) -> dict[str, int]:
+        """Of each corpus that has a name, trained on by all ranks."""
+        return dict(sorted(sum(gather_object([self._samples]), Counter[str]()).items()))
+
+    def _scores_by_corpus(self, dataset: SpeechDataset, results: Mapping[int, Any]) -> dict[str, float]:
+        parts = by_corpus(dataset, sorted(results)) if self.task.scores_each_clip else {}
+        return {
+            f"{corpus}_{name}": value
+            for corpus, kept in parts.items()
+            for name, value in self.task.score(dataset.subset(kept), [results[clip] for clip in kept]).items()
+        }
+
     def _may_pad(self, head: Any, inputs: Mapping[str, Any]) -> bool:
         return False
 
@@ -172,14 +222,14 @@ class PlannedBatches(CallerBatches, TrainerCallback):
 
     def _loader(self, dataset: SpeechDataset, plan: BucketPlan, seed: int | None) -> BucketLoader:
         # Not prepared by accelerate: the sampler shards, and filler rows replace its repeated clips.
-        args = self.args
-        # Beside a model on a CPU they would have little to do, and keep a copy of each weight that is updated.
-        usual = args.dataloader_num_workers or (0 if args.use_cpu else default_workers())
-        sampler, workers = (
-            BucketSampler(plan, seed, args.process_index),
-            usual if args.workers is None else args.workers,
-        )
-        return BucketLoader(dataset, sampler, workers, pin_memory=args.dataloader_pin_memory)
+        sampler = BucketSampler(plan, seed, self.args.process_index)
+        return BucketLoader(dataset, sampler, self._workers, pin_memory=self.args.dataloader_pin_memory)
+
+    @property
+    def _workers(self) -> int:
+        """Beside a model on a CPU they would have little to do, and keep a copy of each weight that is updated."""
+        usual = self.args.dataloader_num_workers or (0 if self.args.use_cpu else default_workers())
+        return usual if self.args.workers is None else self.args.workers
 
     @cached_property
     def _corpus_digest(self) -> str:
@@ -202,14 +252,16 @@ class PlannedBatches(CallerBatches, TrainerCallback):
                     f"{self._bad_clips_met} of {self._clips_met} clips so far could not be read. {problem}"
                 )
 
-    def _warm_up(self, dataset: SpeechDataset, plan: BucketPlan, step: Callable[[Any], Any], training: bool) -> None:
-        shapes = [shape for shape in plan.shapes if (training, shape) not in self._warm_shapes]
+    def _warm_up(
+        self, dataset: SpeechDataset, planned: Sequence[Shape], step: Callable[[Any], Any], training: bool
+    ) -> None:
+        shapes = [shape for shape in planned if (training, shape) not in self._warm_shapes]
         # DeepSpeed's backward also steps the optimizer, and FSDP's keeps state between calls.
         if shapes and not self.args.is_sharded and (runner := self.device.runner) and runner.plan.is_static:
             known = sum(phase == training for phase, _ in self._warm_shapes)
             if known + len(shapes) > runner.plan.max_graphs:  # Those of validation make room for the test split's.
                 runner.drop_inference_graphs()
-                self._warm_shapes, shapes = {each for each in self._warm_shapes if each[0]}, plan.shapes
+                self._warm_shapes, shapes = {each for each in self._warm_shapes if each[0]}, list(planned)
             self.trainer.model.train(training)
             warm_up(runner, shapes, dataset.filler_batch, step, training)
             self._warm_shapes |= {(training, shape) for shape in shapes}

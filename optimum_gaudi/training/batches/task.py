@@ -1,6 +1,6 @@
 """What a recipe tells the trainer about its batches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from ...data.batching.loading import SpeechDataset
+from ...data.corpora.screening import Finding
 from ...errors import UsageError
 from ..device import Device
 
@@ -19,6 +20,8 @@ class Task(TrainerCallback):
 
     metric_names: tuple[str, ...] = ()
     """The keys of `score`."""
+    scores_each_clip = True
+    """Whether `score` can be asked for any part of what was evaluated."""
     label_names: tuple[str, ...] = ("labels",)
     extra_inputs: Mapping[str, Any] = MappingProxyType({})
     fixed_flags: Mapping[str, Any] = MappingProxyType({})
@@ -51,6 +54,9 @@ class Task(TrainerCallback):
 
     def save_extras(self, folder: Path) -> None:
         """Beside the model, in a checkpoint too."""
+
+    def on_left_out(self, findings: Sequence[Finding]) -> None:
+        """Told of a stream's clips that are not trained on."""
 
     def on_bad_clip(self, clip: Any, problem: str) -> None:
         """Told of a clip whose header was fine but whose audio is not. Its row is left empty."""

@@ -36,7 +36,9 @@ def test_finetuning_steps_never_touch_the_host_and_have_the_cpus_losses(kind, tm
     model = write_transducer(tmp_path / "model", kind, encoder={"subsampling_factor": 4})
     flags = {"max_steps": 4, "max_graphs": 1, "save_strategy": "no", "logging_steps": 4, "mask_time_prob": 0}
     results = finetune(model, corpus, tmp_path / "card", "hpu", **flags | ({} if is_lazy() else UNGRAPHED))
-    assert not any(step[name] for step in steps[:4] for name in ("host_read", "host_draw", "mask_write", "fallback", GRAPH))
+    assert not any(
+        step[name] for step in steps[:4] for name in ("host_read", "host_draw", "mask_write", "fallback", GRAPH)
+    )
     assert "after warm-up" not in caplog.text and not any(step["recipe"] for step in steps[2:4])
     assert results["eval_wer"] == finetune(model, corpus, tmp_path / "host", **flags)["eval_wer"]
     assert_close(*(logged_losses(tmp_path / each) for each in ("card", "host")), 1e-3)

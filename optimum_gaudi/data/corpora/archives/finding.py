@@ -14,6 +14,7 @@ from braceexpand import braceexpand
 
 from ....errors import UsageError
 from ....stores import ObjectError, is_url, join, objects_under, reaching, split, version_in
+from ..json_lines import Lines
 from ..layouts.tree import AUDIO_SUFFIXES
 
 TAR = re.compile(r".*\.(tar|tgz|tar\.(gz|bz2|xz))", re.IGNORECASE)
@@ -31,6 +32,8 @@ class Archive:
     manifest: str | None = None
     number: int | None = None
     """Its `shard_id` in a manifest that lists all shards."""
+    lines: Lines | None = None
+    """Its part of a manifest whose rows name members, as `filter` writes."""
 
     @property
     def id(self) -> str:

@@ -4,12 +4,12 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterator
 from lzma import LZMAError
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ....errors import first_line
 from ....stores import ObjectError, reaching
 
-_BYTES_PER_REQUEST = 16 << 20
+_BYTES_PER_REQUEST = 8 << 20
 
 
 class _Header(tarfile.TarInfo):
@@ -25,18 +25,29 @@ class _Header(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def members_of(place: str, read: Callable[[str, IO[bytes]], Any]) -> Iterator[tuple[str, Any]]:
-    """Each one's name, and what `read` makes of its content. A link has None. Hidden files are passed over."""
+class Member(NamedTuple):
+    name: str
+    content: Any
+    """None for a link."""
+    offset: int = 0
+    """A byte at which reading can start to get it. In a compressed tar that is always the first."""
+
+
+def members_of(place: str, read: Callable[[str, IO[bytes]], Any], start: int = 0) -> Iterator[Member]:
+    """From the byte `start` on, with what `read` makes of each one's content. Hidden files are passed over."""
     latest = None
     with reaching(place) as files, files.open(place, "rb", block_size=_BYTES_PER_REQUEST) as file:
         try:
+            if start:
+                file.seek(start)
             with tarfile.open(fileobj=file, mode="r|*", bufsize=1 << 16, tarinfo=_Header, ignore_zeros=True) as archive:
+                is_plain = archive.fileobj.comptype == "tar"  # type: ignore[attr-defined]
                 while member := archive.next():
                     archive.members.clear()  # type: ignore[attr-defined]
                     name = member.name.removeprefix("./")
                     if not (member.isdir() or name.rpartition("/")[2].startswith(".") or name.startswith("__MACOSX")):
                         content = archive.extractfile(member) if member.isreg() and not member.issparse() else None
-                        yield name, content and read(name, content)
+                        yield Member(name, content and read(name, content), (start + member.offset) * is_plain)
                         latest = name
         except (tarfile.TarError, EOFError, zlib.error, LZMAError) as error:
             where = (

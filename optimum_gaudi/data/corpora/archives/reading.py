@@ -8,7 +8,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import IO, Any
 
@@ -19,23 +19,31 @@ from ...audio.held import Held
 from ...text.files import MAX_LINE_CHARACTERS
 from ...text.tables import column_key, table_of
 from ...utterance import Utterance
+from ..json_lines import Lines, Row, member_in, rows_of
 from ..layouts.cells import transcript
 from ..layouts.common import ReadOptions
 from ..layouts.rows import AUDIO_COLUMNS, PLACING_COLUMNS, utterances_in
 from ..layouts.tree import AUDIO_SUFFIXES
 from .finding import Archive
-from .members import members_of
+from .members import Member, members_of
 
 _PICKLES, _TEXTS = (".pkl", ".pickle", ".pyd", ".pt", ".pth"), (".txt", ".text", ".transcript")
 _DOCUMENTS = (".json", ".cls", *_TEXTS)
 _NO_FIELDS = PLACING_COLUMNS | set(map(column_key, AUDIO_COLUMNS))
 _TIMES = ("offset", "duration", "channelselector")
-Row = dict[str, Any]
 
 
-def clips_of(archive: Archive, options: ReadOptions) -> Iterator[Utterance]:
-    """If the archive breaks off, a last clip in its name says so."""
-    count, reader = 0, _Reader(archive, options)
+def listed_clips(archive: Archive, options: ReadOptions) -> list[Utterance] | None:
+    """As its manifest has them, if it has one, and without their audio."""
+    if not archive.manifest:
+        return None
+    rows, audio = _rows_of(archive, with_durations=True), cache(lambda stem: Held(f"{archive.place}/{stem}.audio"))
+    return _Reader(archive, options, 0).clips_in(rows, [audio(_stem_of_member(row, archive)) for row in rows])
+
+
+def clips_of(archive: Archive, options: ReadOptions, start: int = 0) -> Iterator[Utterance]:
+    """From the byte `start` on. If the archive breaks off, a last clip in its name says so."""
+    count, reader = 0, _Reader(archive, options, start)
     try:
         for count, clip in enumerate(reader.listed() if archive.manifest else reader.samples(), 1):  # noqa: B007
             yield clip
@@ -46,18 +54,21 @@ def clips_of(archive: Archive, options: ReadOptions) -> Iterator[Utterance]:
 
 
 class _Reader:
-    def __init__(self, archive: Archive, options: ReadOptions) -> None:
-        self._archive, self._options, self._count = archive, options, 0
+    def __init__(self, archive: Archive, options: ReadOptions, start: int) -> None:
+        self._archive, self._options, self._start, self._count = archive, options, start, 0
 
     def samples(self) -> Iterator[Utterance]:
         """WebDataset's: neighbours whose names agree up to the file name's first dot."""
         others = []
         for key, group in groupby(self._whole_samples(), lambda member: _key_of(member[0])):
-            members, wanted = dict(pairs := list(group)), self._options.audio_column
+            found, wanted = list(group), self._options.audio_column
+            members = dict(pairs := [(member.name, member.content) for member in found])
             audio = [pair for pair in pairs if _suffix(pair[0]) in AUDIO_SUFFIXES]
             audio = [pair for pair in audio if wanted in (None, "audio", pair[0][len(key) + 1 :])]
             pickle = next((name for name in members if _suffix(name) in _PICKLES), None)
             for name, held in audio:
+                if held:
+                    held.offset = found[0].offset
                 yield self._sample(key, name, held, members, pickle)
             if pickle and not audio:
                 yield self._failed(pickle, "is a pickle, which could run any code and is never loaded. Store the audio")
@@ -70,29 +81,32 @@ class _Reader:
     def listed(self) -> Iterator[Utterance]:
         """By a manifest, which may give a member several clips."""
         archive, unlisted = self._archive, []
-        assert archive.manifest
-        rows = _manifest(archive.manifest, str(archive.version[2:]))[archive.number]
         by_stem = defaultdict(list)
-        for row in map(_of_cut, rows) if archive.kind == "Shar" else rows:
+        for row in _rows_of(archive):
             by_stem[_stem_of_member(row, archive)].append(row)
-        for name, held in members_of(archive.place, self._read):
+        for name, held, offset in members_of(archive.place, self._read, self._start):
             if _suffix(name) in AUDIO_SUFFIXES:
+                if held:
+                    held.offset = offset
                 own = by_stem.pop(os.path.splitext(name)[0], [])
-                yield from self._clips(own, held or self._link(name).audio)
-                unlisted += [] if own else [name]
-        for stem, own in by_stem.items():
-            yield from self._clips(own, self._failed(stem, f"is not there. Take it out of {archive.manifest}").audio)
+                yield from self.clips_in(own, [held or self._link(name).audio] * len(own))
+                unlisted += [] if own or archive.lines else [name]
+                if archive.lines and not by_stem:
+                    break
+        for stem, own in () if self._start else by_stem.items():
+            missing = self._failed(stem, f"is not there. Take it out of {archive.manifest}").audio
+            yield from self.clips_in(own, [missing] * len(own))
         if unlisted:
             logger.warning(
                 "Passed over in %s: %d that no manifest lists, as %s.", archive.place, len(unlisted), unlisted[0]
             )
 
-    def _whole_samples(self) -> Iterator[tuple[str, Any]]:
+    def _whole_samples(self) -> Iterator[Member]:
         """Where the archive breaks off, the sample before is given first, although it may lack its text."""
         try:
-            yield from members_of(self._archive.place, self._read)
+            yield from members_of(self._archive.place, self._read, self._start)
         except ObjectError:
-            yield "\0", None
+            yield Member("\0", None)
             raise
 
     def _read(self, name: str, content: IO[bytes]) -> Any:
@@ -114,7 +128,7 @@ class _Reader:
             }
             row = json.loads(texts.get(".json", "{}"))
             fields = {x: row[x] for x in row if column_key(x) not in _NO_FIELDS} if isinstance(row, dict) else {}
-            (clip,) = self._clips([fields | {"id": stem, "audio_filepath": name}], held, _TIMES)
+            (clip,) = self.clips_in([fields | {"id": stem, "audio_filepath": name}], [held], _TIMES)
         except (ValueError, RecursionError) as error:
             return self._failed(
                 name, f"has a text or JSON that cannot be read ({first_line(error)}). Store it as UTF-8"
@@ -128,15 +142,17 @@ class _Reader:
             )
         return clip
 
-    def _clips(self, rows: Sequence[Row], audio: Any, without: Iterable[str] = ()) -> list[Utterance]:
+    def clips_in(self, rows: Sequence[Row], audio: Sequence[Any], without: Iterable[str] = ()) -> list[Utterance]:
         """A manifest's columns, but for those that could only be understood by opening other files."""
+        if not rows:
+            return []
         left_out, options = {*_NO_FIELDS, *without}, replace(self._options, needs=None, audio_column=None)
         cells = [
             {name: row[name] for name in row if column_key(name) not in left_out}
-            | {"audio_filepath": (row["audio_filepath"], audio)}
-            for row in rows
+            | {"audio_filepath": (row["audio_filepath"], own)}
+            for row, own in zip(rows, audio, strict=True)
         ]
-        return utterances_in(table_of(self._archive.manifest or str(audio), cells), options, str, None)
+        return utterances_in(table_of(self._archive.manifest or str(audio[0]), cells), options, str, None)
 
     def _link(self, name: str) -> Utterance:
         return self._failed(name, "is a link, which one pass cannot follow. Pack the file itself")
@@ -175,17 +191,32 @@ def _of_cut(cut: Row) -> Row:
     return row | {"id": cut.get("id"), "audio_filepath": cut.get("id") and f"{cut['id']}.audio"}
 
 
-@lru_cache(1)
-def _manifest(place: str, version: str) -> dict[Any, list[Row]]:
-    """Its rows under their `shard_id`, and all of them under None."""
-    rows = defaultdict(list)
+def _rows_of(archive: Archive, with_durations: bool = False) -> list[Row]:
+    """Of its manifest, each with its member as `audio_filepath`."""
+    place = str(archive.manifest)
+    if archive.lines:
+        rows = (row for _, row in rows_of(place, archive.lines))
+        return [row | {"audio_filepath": (member_in(row) or ("", ""))[1]} for row in rows]
+    if archive.number is not None:
+        lines = _lines_by_shard(place, str(archive.version[2:])).get(archive.number, Lines(0, 0))
+        return [row for _, row in rows_of(place, lines) if row.get("shard_id") == archive.number]
     try:
         content = gzip.decompress(read(place)) if place.endswith(".gz") else read(place)
-        for row in map(json.loads, filter(bytes.strip, content.splitlines())):
-            for number in {None, row.get("shard_id")}:
-                rows[number].append(row)
+        rows = map(dict, map(json.loads, filter(bytes.strip, content.splitlines())))  # type: ignore[assignment]
+        if archive.kind != "Shar":
+            return list(rows)
+        return [_of_cut(cut) | ({"duration": cut.get("duration")} if with_durations else {}) for cut in rows]
     except (ObjectError, StoreError):
         raise
     except (ValueError, OSError, EOFError, zlib.error, AttributeError, TypeError) as error:
         raise ObjectError(f"{place} is damaged ({first_line(error)}). Copy it again.") from None
-    return rows
+
+
+@lru_cache(8)
+def _lines_by_shard(place: str, version: str) -> dict[Any, Lines]:
+    """For each `shard_id`, those from its first row to its last."""
+    found: dict[Any, Lines] = {}
+    for where, row in rows_of(place):
+        if isinstance(number := row.get("shard_id"), int):
+            found[number] = found.get(number, where)._replace(end=where.end)
+    return found

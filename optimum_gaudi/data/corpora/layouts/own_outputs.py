@@ -14,6 +14,7 @@ _OTHERS = (
     {"id", "audio", "duration", "text", "words"},
     {"id", "audio", "duration", "text", "language", "segments"},
     {"id", "audio", "split", "problem", "detail"},
+    {"id", "audio_filepath", "duration", "text", "cer"},
 )
 
 
@@ -24,7 +25,8 @@ def is_report(columns: Collection[str]) -> bool:
 
 def is_own_table(path: Path, columns: Collection[str]) -> bool:
     """Once it is renamed to be a manifest, a transcript is one."""
-    is_transcribed = path.with_name(f".{path.name}.journal").exists() or path.name in ("transcripts.jsonl", LEFT_OUT)
+    journal = path.with_name(f".{path.name.replace('.rejected.', '.')}.journal")
+    is_transcribed = journal.exists() or path.name in ("transcripts.jsonl", LEFT_OUT)
     return is_report(columns) or (is_transcribed and any(each.issubset(columns) for each in _OTHERS))
 
 

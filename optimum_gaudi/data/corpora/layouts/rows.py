@@ -94,6 +94,8 @@ class _Columns:
         self.start, self.end = _column(table, None, ["offset", *_START_COLUMNS]), _column(table, None, _END_COLUMNS)
         is_chosen = options.channel is not None or self.selector is not None
         self.channel = None if is_chosen else _column(table, None, ["channel"])
+        origins = ["recording", "recording_id", *["source"] * (column_key("source_span") in table.columns)]
+        self.recording = _column(table, None, origins)
         self._folder_splits: dict[str, str | None] = {}
 
     def is_total(self, cells: Sequence[Any], locate: Callable[[str], str]) -> bool:
@@ -130,6 +132,8 @@ class _Columns:
             )
         if self.language is not None and isinstance(cells[self.language], str):
             clip.language = sys.intern(string(cells[self.language])) or None
+        if self.recording is not None and isinstance(cells[self.recording], str | int):
+            clip.recording = sys.intern(string(cells[self.recording])) or None
         if self.id is not None:
             clip.id = string(cells[self.id]) or clip.id
         return clip

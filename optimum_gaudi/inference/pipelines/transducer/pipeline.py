@@ -122,5 +122,5 @@ class _TransducerStream(ClipStream):
 
     def _place(self, speech: SpeechChunk, first: int, length: int, start: int, end: int) -> tuple[float, float, int]:
         stride = self._pipeline.stride
-        begins, ends, stretch = speech.place(*(first + min(frame * stride, length) for frame in (start, end)))
+        begins, ends, stretch = speech.place(first + min(start * stride, length), first + min(end * stride, length))
         return begins / self.rate, ends / self.rate, stretch

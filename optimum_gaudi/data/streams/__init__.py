@@ -1,0 +1,1 @@
+"""Corpora that are read while they are trained on, in bounded memory."""
