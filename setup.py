@@ -12,7 +12,14 @@ EXTRAS = {
     "lora": ["peft>=0.15"],
     "plot": ["matplotlib"],
     "s3": ["s3fs"],
-    "serve": ["fastapi>=0.115", "langcodes>=3.4", "prometheus-client", "python-multipart>=0.0.18", "uvicorn>=0.30"],
+    "serve": [
+        "fastapi>=0.115",
+        "langcodes>=3.4",
+        "prometheus-client",
+        "python-multipart>=0.0.18",
+        "uvicorn>=0.35",
+        "websockets>=15",
+    ],
     "tensorboard": ["tensorboard"],
 }
 TEST = [
@@ -25,6 +32,7 @@ TEST = [
     "flask",  # For moto's server, as is the next.
     "flask-cors",
     "openai",
+    "playwright",
     "praat-parselmouth",
     "pytest",
     "pytest-xdist",
@@ -39,7 +47,7 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["optimum_gaudi", "optimum_gaudi.*"]),
-    package_data={"optimum_gaudi": ["py.typed"]},
+    package_data={"optimum_gaudi": ["py.typed", "server/page.html"]},
     python_requires=">=3.10",
     install_requires=[
         # "a0" admits a Gaudi image's own build, such as 2.6.0a0+git..., which pip would otherwise replace.

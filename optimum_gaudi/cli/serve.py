@@ -15,11 +15,14 @@ _LIMITS = {
     "max_upload_mb": (float, "a larger request gets 413"),
     "max_audio_seconds": (float, "longer audio gets 400"),
     "max_queue": (int, "with so many requests under way, the next gets 429"),
+    "max_sessions": (int, "with so many live sessions, the next gets 429"),
+    "max_idle_seconds": (float, "a live session that sends nothing for so long is closed"),
+    "delta_seconds": (float, "the least speech between two deltas of a live turn; 0 for one at its end"),
 }
 
 
 def add_command(commands: Any) -> Parser:
-    parser = commands.add_parser("serve", help="transcribe over HTTP, for OpenAI's and OPEA's clients")
+    parser = commands.add_parser("serve", help="transcribe uploads and live audio, for OpenAI's and OPEA's clients")
     parser.flag(
         "host", default=Settings.host, help="0.0.0.0 admits other machines, and needs a key; default: %(default)s"
     )
@@ -48,7 +51,7 @@ def _run(options: argparse.Namespace) -> None:
     settings = replace(settings, cues=CueOptions().updated(keywords_of(options)))
     if getattr(options, "speakers", CHANNELS) != CHANNELS:
         raise UsageError("An upload has no name that an RTTM file could give. Say --speakers channels, or drop it.")
-    for package in ("fastapi", "uvicorn", "python_multipart", "prometheus_client", "langcodes"):
+    for package in ("fastapi", "uvicorn", "python_multipart", "prometheus_client", "langcodes", "websockets"):
         import_extra(package, "serve", "The server")
     from ..jobs.commands import model_of
     from ..server.service import Service

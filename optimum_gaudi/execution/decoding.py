@@ -82,8 +82,12 @@ class Batch(Stepper):
         self._steps_per_read = 1 if kind == "cpu" and not self.is_static else STEPS_PER_READ
 
     @property
+    def room(self) -> int:
+        return self._size - len(self._busy)
+
+    @property
     def has_room(self) -> bool:
-        return len(self._busy) < self._size
+        return self.room > 0
 
     @property
     def is_busy(self) -> bool:

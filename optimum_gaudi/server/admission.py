@@ -11,14 +11,13 @@ from contextlib import AsyncExitStack
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .errors import APIError
+from .errors import SOON, APIError
 from .metrics import Metrics
 from .settings import Settings
 from .sites import check_host, check_origin
 
 _OPEN_PATHS = ("/health", "/metrics")
-_CLIENT_LEFT = 499
-_SOON = {"retry-after": "1"}
+_CLIENT_LEFT, _KEY_PROTOCOL = 499, "openai-insecure-api-key."
 
 
 class AdmissionMiddleware:
@@ -29,6 +28,8 @@ class AdmissionMiddleware:
         self._accepted = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            return await self._admit_session(scope, receive, send)
         exchange, is_work = _Exchange(receive, send, self._settings), scope["method"] == "POST"
         try:
             self._check_access(Headers(scope=scope), scope["path"])
@@ -46,11 +47,27 @@ class AdmissionMiddleware:
             if status == 200:
                 self._metrics.latency.observe(time.perf_counter() - exchange.started)
 
-    def _check_access(self, headers: Headers, path: str) -> None:
-        """The key opens the server to anyone, under any name."""
+    async def _admit_session(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A refusal is the answer to the handshake. Browsers can set no header, and name the key as a subprotocol."""
+        offered = (each.removeprefix(_KEY_PROTOCOL) for each in scope["subprotocols"] if each.startswith(_KEY_PROTOCOL))
+        try:
+            self._check_access(Headers(scope=scope), "a WebSocket", next(offered, None))
+            self._check_readiness()
+            await self._app(scope, receive, send)
+        except APIError as error:
+            await error.response()(scope, receive, send)
+
+    def _check_readiness(self) -> None:
+        if not self._is_ready():
+            raise APIError("The model is warming up. Try again when /health gives 200.", status=503, headers=SOON)
+
+    def _check_access(self, headers: Headers, path: str, offered: str | None = None) -> None:
+        """The key opens the server to anyone, under any name. Any site may link to the page."""
         if (key := self._settings.api_key) is None:
             check_host(headers, self._settings)
-        elif _has_key(headers, key):
+        elif _has_key(f"Bearer {offered}" if offered else headers.get("authorization", ""), key):
+            return
+        if path == "/":
             return
         check_origin(headers, self._settings)
         if key is not None and path not in _OPEN_PATHS:
@@ -59,11 +76,10 @@ class AdmissionMiddleware:
 
     async def _admit(self, scope: Scope, exchange: "_Exchange") -> None:
         exchange.check_size(int(Headers(scope=scope).get("content-length", 0)))
-        if not self._is_ready():
-            raise APIError("The model is warming up. Try again when /health gives 200.", status=503, headers=_SOON)
+        self._check_readiness()
         if self._accepted >= self._settings.max_queue:
             message = f"The queue is full, with {self._accepted} requests. Try again soon, or raise --max_queue."
-            raise APIError(message, status=429, code="rate_limit_exceeded", headers=_SOON)
+            raise APIError(message, status=429, code="rate_limit_exceeded", headers=SOON)
         async with AsyncExitStack() as at_the_end:
             self._accepted += 1
             scope.setdefault("state", {})["at_the_end"] = at_the_end
@@ -80,8 +96,8 @@ class AdmissionMiddleware:
                 await asyncio.gather(route, watch, return_exceptions=True)
 
 
-def _has_key(headers: Headers, key: str) -> bool:
-    scheme, _, given = headers.get("authorization", "").partition(" ")
+def _has_key(authorization: str, key: str) -> bool:
+    scheme, _, given = authorization.partition(" ")
     # Digests, so that not even the key's length shows.
     digests = (hashlib.sha256(each.encode()).digest() for each in (given.strip(), key))
     return hmac.compare_digest(*digests) and scheme.lower() == "bearer"

@@ -11,6 +11,7 @@ from ..errors import UsageError, first_line
 from ..log import logger
 from ..printable import printable
 
+SOON = {"retry-after": "1"}
 _LONGEST_MESSAGE = 500
 _TYPES = {
     401: "authentication_error",

@@ -27,6 +27,15 @@ class Metrics:
             "request_seconds", "From first to last byte, with status 200.", buckets=_SECONDS, **own
         )
         self.queue_seconds = Histogram("queue_seconds", "From the upload's end to the device.", buckets=_SECONDS, **own)
+        self.sessions = Counter("sessions", "Live sessions that were begun.", **own)
+        self.sessions_open = Gauge("sessions_open", "Those that have not ended.", **own)
+        self.turn_seconds = Histogram(
+            "turn_seconds",
+            "From the end of a turn's speech, or its commit, to its transcript.",
+            buckets=_SECONDS,
+            **own,
+        )
+        self.drafts = Counter("drafts", "Passes over unfinished turns, for their deltas.", **own)
         self._waiting = Gauge("requests_waiting", "Uploaded, and not yet begun.", **own)
         self._running = Gauge("requests_running", "Begun, and not yet finished.", **own)
         ProcessCollector(registry=self.registry)

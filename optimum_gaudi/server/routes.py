@@ -8,7 +8,7 @@ from dataclasses import replace
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, WebSocket
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
@@ -32,7 +32,9 @@ from ..workers.pool import WorkerError
 from .admission import AdmissionMiddleware
 from .errors import APIError
 from .fields import Fields, opea_request
+from .live.sessions import Sessions
 from .metrics import Metrics
+from .page import page
 from .replies import diarized, event, headers_for, reply, warnings_of
 from .settings import Settings
 
@@ -49,7 +51,7 @@ class Routes:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self.metrics, self._created = settings, Metrics(), int(time.time())
-        self._parsing = asyncio.Lock()
+        self._parsing, self.sessions = asyncio.Lock(), Sessions(settings, self.metrics)
         self.app = app = FastAPI(openapi_url=None)
         app.add_api_route("/health", self._health, methods=["GET", "HEAD"])
         app.get("/metrics")(self._metrics)
@@ -58,6 +60,8 @@ class Routes:
         app.post("/v1/audio/transcriptions")(self._openai)
         app.post("/v1/audio/translations")(self._openai)
         app.post("/v1/asr")(self._opea)
+        app.add_api_websocket_route("/v1/realtime", self._realtime)
+        app.add_api_route("/", page, methods=["GET", "HEAD"])
         app.add_exception_handler(HTTPException, lambda _, error: APIError.of(error).response())
         app.add_middleware(AdmissionMiddleware, settings, self.metrics, lambda: self.is_ready)
         if settings.origins:  # Outside the gate: a browser asks first, and without the key.
@@ -95,6 +99,9 @@ class Routes:
                 _stream(first, events, fields.format == "diarized_json"), 200, headers, "text/event-stream"
             )
         return await asyncio.to_thread(reply, fields, clip, first, pipeline, self._settings.cues)
+
+    async def _realtime(self, socket: WebSocket) -> None:
+        await self.sessions.serve(socket, self.pipeline, self.engine)
 
     async def _opea(self, request: Request) -> Response:
         file = request.state.at_the_end.enter_context(SpooledTemporaryFile(_BYTES_IN_MEMORY))  # noqa: SIM115

@@ -1,5 +1,6 @@
 """A server from its start to its end. HTTP has a thread of its own, and the caller's thread owns the device."""
 
+import asyncio
 import signal
 import socket
 import threading
@@ -14,7 +15,10 @@ from ..errors import UsageError, first_line
 from ..inference.engine.core import Engine
 from ..inference.pipelines.base import Recognizer
 from ..log import logger
+from ..models.silero import silero
 from ..workers.cores import default_workers
+from .live.connection import MOST_MESSAGE_BYTES
+from .live.sessions import Sessions
 from .routes import Routes
 from .settings import Settings
 
@@ -22,15 +26,31 @@ from .settings import Settings
 _KEEP_ALIVE_SECONDS = 75
 
 
+class _Server(uvicorn.Server):
+    sessions: Sessions
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn would close the WebSockets at once."""
+        for server in self.servers:
+            server.close()
+        self.sessions.finish()
+        while len(self.sessions) and not self.force_exit:
+            await asyncio.sleep(0.05)
+        await super().shutdown(sockets)
+
+
 class Service:
     def __init__(self, settings: Settings) -> None:
         """Takes the port at once, so that a conflict shows before the model is loaded."""
-        self.routes, self._socket = Routes(settings), _listen(settings.host, settings.port)
+        self.routes, self._socket = Routes(settings), _listen(settings.host, settings.port, settings.idle_seconds)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         # No access log: a client may put its key into the address.
-        options: dict[str, Any] = {"lifespan": "off", "ws": "none", "access_log": False, "log_level": "warning"}
-        self._http = uvicorn.Server(uvicorn.Config(self.routes.app, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **options))
+        options: dict[str, Any] = {"lifespan": "off", "access_log": False, "log_level": "warning"}
+        options |= {"ws": "websockets-sansio", "ws_max_size": MOST_MESSAGE_BYTES, "ws_per_message_deflate": False}
+        options["ws_ping_timeout"] = None  # The answer of a client that is being slowed waits behind its audio.
+        self._http = _Server(uvicorn.Config(self.routes.app, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **options))
+        self._http.sessions = self.routes.sessions
         self._has_ended = False
 
     def run(self, load: Callable[[], Recognizer]) -> None:
@@ -44,6 +64,7 @@ class Service:
                 raise UsageError("A server measures nothing for FP8. Unset QUANT_CONFIG, or give it the mode QUANTIZE.")
             stack.enter_context(lock := pipeline.runner.exclusive())
             pipeline.begin(None, is_online=True)
+            silero()  # For live sessions, and before the workers are forked.
             workers = default_workers() if pipeline.workers is None else pipeline.workers
             engine = Engine(pipeline.batcher, lock, partial(pipeline.hosts, workers, ()), is_offline=False)
             stack.callback(engine.close)
@@ -89,7 +110,7 @@ class Service:
                 self.routes.engine.scheduler.changed.set()
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, idle_seconds: float) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:
@@ -98,4 +119,6 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from error
     # Connections inherit it. Without it a reply's body waits 40 ms for the client to acknowledge its header.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Or a closed connection would wait for ever for a client that never reads.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * idle_seconds))
     return listener

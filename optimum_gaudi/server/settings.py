@@ -22,6 +22,11 @@ class Settings:
     max_audio_seconds: float = 4 * 3600
     max_queue: int = 64
     """Requests from their first byte to their last."""
+    max_sessions: int = 128
+    max_idle_seconds: float = 300
+    """Of a live session."""
+    delta_seconds: float = 0.8
+    """The least audio between two drafts of a turn. 0 is for none."""
     idle_seconds: float = 60
     """How long a client may leave its upload or our reply stalled."""
     allow_keyless: bool = False
@@ -34,9 +39,11 @@ class Settings:
     def __post_init__(self) -> None:
         if not 0 <= self.port < 2**16:
             raise UsageError(f"--port is {self.port}. Choose one from 1 to 65535, or 0 for any that is free.")
-        for name in ("max_upload_mb", "max_audio_seconds", "max_queue"):
+        for name in ("max_upload_mb", "max_audio_seconds", "max_queue", "max_sessions", "max_idle_seconds"):
             if not getattr(self, name) > 0:
                 raise UsageError(f"--{name} is {getattr(self, name)}. Give a number above 0.")
+        if not (self.delta_seconds == 0 or self.delta_seconds >= 0.1):
+            raise UsageError(f"--delta_seconds is {self.delta_seconds}. Give 0.1 or more, or 0 for no drafts.")
         key = self.api_key
         if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
             raise UsageError(

@@ -26,7 +26,9 @@ def check_origin(headers: Headers, settings: Settings) -> None:
     """Only browsers send these headers, and a page cannot change them."""
     if (origin := headers.get("origin")) is None and headers.get("sec-fetch-site") not in ("cross-site", "same-site"):
         return
-    is_own = origin == f"http://{headers.get('host')}" and _THIS_MACHINE.fullmatch(_name_in(headers))
+    name, allowed = _name_in(headers), (each.lower() for each in settings.allowed_hosts if each != "*")
+    is_trusted = _THIS_MACHINE.fullmatch(name) or any(fnmatchcase(name, each) for each in allowed)
+    is_own = is_trusted and origin in (f"{scheme}://{headers.get('host')}" for scheme in ("http", "https"))
     if not is_own and {"*", origin}.isdisjoint(settings.origins):
         raise APIError("Pages of other sites may not use this server. Start it with --allowed_origins.", status=403)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from optimum_gaudi.data.audio.waveforms import ArrayClip, UnusableClip
+from optimum_gaudi.data.audio.waveforms import ArrayClip
 from optimum_gaudi.data.hosts import host_pool
 from optimum_gaudi.inference.engine.core import Engine
 from optimum_gaudi.inference.engine.rows import RowBatcher
@@ -42,10 +42,6 @@ def online(transcriber, threads=0, workers=0):
     return closing(Engine(pipeline.batcher, pipeline.runner.exclusive(), hosts, is_offline=False))
 
 
-def fed(transcriber):
-    return transcriber._pipeline.request(UnusableClip("live", "It has no audio of its own.", 60_000), is_fed=True)
-
-
 def finish(engine, request):
     while request.outcome is None:
         if not engine.step() and request.outcome is None:
@@ -54,15 +50,11 @@ def finish(engine, request):
 
 
 @pytest.mark.parametrize(("threads", "workers"), [(0, 0), (2, 0), (0, 2)])
-def test_audio_that_is_fed_in_any_pieces_gives_the_files_result(transcriber, threads, workers):
+def test_an_online_request_gives_the_files_result_and_deltas(transcriber, threads, workers):
     expected, deltas = transcriber.transcribe(AUDIO), []
     with online(transcriber, threads, workers) as engine:
-        (request := fed(transcriber)).on_delta = deltas.append
+        (request := transcriber._pipeline.request(ArrayClip.from_array("a", AUDIO, 16_000))).on_delta = deltas.append
         engine.add(request)
-        for piece in np.split(AUDIO, [1, 700, 700, 20_000, 50_001]):
-            engine.feed(request, piece)
-            engine.step()
-        engine.feed(request, None)
         assert finish(engine, request).text == expected.text and request.outcome.duration == expected.duration
     assert len(deltas) > 1 and expected.text.startswith("".join(deltas))
 
@@ -79,6 +71,18 @@ def test_a_short_request_overtakes_a_long_one_whose_abort_frees_the_device(trans
         assert finish(engine, short).text == expected and long.outcome is None and not long.is_read
         engine.abort(long)
         assert not engine.step() and not engine.batcher.is_busy and not engine.scheduler.requests
+
+
+def test_an_urgent_request_goes_first_and_on_a_cpu_alone(transcriber):
+    with online(transcriber) as engine:
+        *others, urgent = (
+            transcriber._pipeline.request(ArrayClip.from_array("a", AUDIO[:9000], 16_000)) for _ in range(4)
+        )
+        urgent.is_urgent = True
+        for request in (*others, urgent):
+            engine.add(request)
+        assert finish(engine, urgent).text and [each.queue_seconds for each in others] == [None] * 3
+        assert all(finish(engine, each).text == urgent.outcome.text for each in others)
 
 
 def test_offline_batches_do_not_depend_on_how_fast_clips_are_read(checkpoint, monkeypatch):

@@ -1,4 +1,4 @@
-"""The engine: `add`, `feed` and `abort` from any thread, and `step` from the one that owns the device."""
+"""The engine: `add` and `abort` from any thread, and `step` from the one that owns the device."""
 
 import time
 from collections import deque
@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ...data.audio.waveforms import Waveform
 from ...workers.pool import Pool
 from .request import Batcher, Request
 from .scheduler import Scheduler
@@ -29,12 +28,6 @@ class Engine:
         self.scheduler.add(request)
         self._workers.add(request)
 
-    def feed(self, request: Request, samples: Waveform | None) -> None:
-        """The next samples of a request that `is_fed`. None ends it."""
-        assert request.fed is not None
-        request.fed.append(samples)
-        self._workers.wake(request)
-
     def abort(self, request: Request, error: Exception | None = None) -> None:
         """Stop all work on it. Harmless for a request that has ended."""
         request.end(error or InterruptedError("The request was aborted"))
@@ -54,7 +47,7 @@ class Engine:
 
     def wait(self) -> None:
         """Until another `step` may find work."""
-        is_reading = any(not each.is_read and each.fed is None for each in self.scheduler.requests)
+        is_reading = any(not each.is_read for each in self.scheduler.requests)
         self._starve() if is_reading else self.scheduler.changed.wait()
 
     def run(self, requests: Iterable[Request]) -> Iterator[Any]:

@@ -42,6 +42,7 @@ class Replicas:
     """A batcher that hands another's batches to forks, which share its weights, once there is enough for them all."""
 
     order: Any = "input"
+    has_free_rows = False
 
     def __init__(self, batcher: RowBatcher, runner: Runner, count: int, inherited: Sequence[object]) -> None:
         self._batcher, self._runner, self._count, self._inherited = batcher, runner, count, inherited

@@ -69,11 +69,11 @@ class Source(Protocol):
 class Request:
     """One clip on its way. A host worker cuts its chunks and joins their outputs; the device's thread takes them."""
 
-    def __init__(self, source: Source, batches: float, is_sequential: bool = False, is_fed: bool = False) -> None:
+    def __init__(self, source: Source, batches: float, is_sequential: bool = False) -> None:
         """`batches` is about how many its chunks will fill. If it `is_sequential`, each waits for the one before."""
         self.source, self.batches, self.is_sequential = source, batches, is_sequential
-        self.fed = deque[Waveform | None]() if is_fed else None
-        """The samples that are given in place of the source's audio."""
+        self.is_urgent = False
+        """Whether it goes before all that are not, because someone has just spoken it."""
         self.outcome: Any = None
         """The result, or the exception that ended it."""
         self.wake: Callable[[Request], object] = id
@@ -168,6 +168,8 @@ class Batcher(Protocol):
 
     The last two let several workers read them. The last is only for results that depend on no neighbour.
     """
+    has_free_rows: bool
+    """Whether a batch takes as long with more chunks in it. If not, urgent ones get the device to themselves."""
     usage: Usage
 
     @property

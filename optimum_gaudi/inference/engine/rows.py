@@ -51,7 +51,7 @@ class RowBatcher:
         self.usage, self._shapes = Usage(), set[Shape]()
         self.order: Any = "input" if runner.backend.device.type == "cpu" and not self._is_static else "turns"
         self._launched: tuple[Fetch, Rows] | None = None
-        self._batch_seconds = runner.backend.batch_seconds
+        self._batch_seconds, self.has_free_rows = runner.backend.batch_seconds, not runner.backend.is_synchronous
 
     @property
     def is_busy(self) -> bool:

@@ -10,6 +10,7 @@ _BATCHES_AHEAD = 2
 
 class Scheduler:
     """Online, requests take turns: one that was served goes behind the others, and none is waited for.
+    Urgent ones come first.
 
     Offline they have one owner, and the scheduler waits for audio that is being read. The batches then depend on the
     input alone, and a run gives the same rounding each time, with any number of workers.
@@ -46,7 +47,7 @@ class Scheduler:
     def schedule(self, more_to_come: bool, wait: Callable[[], object]) -> list[Offer] | None:
         """What the next batch may take, the most urgent first. None if more requests should be added first."""
         offers, room = [], self._batcher.lookahead - 1e-9 if self._is_offline else float("inf")
-        for request in self.requests[:]:
+        for request in self.requests[:] if self._is_offline else self._by_urgency():
             if (offer := request.offer or self._await_offer(request, wait)).chunks:
                 offers.append(offer)
                 if (room := room - offer.batches) < 0:
@@ -74,6 +75,12 @@ class Scheduler:
         most = max(_BATCHES_AHEAD * rows // (1 if self._is_offline else len(self.requests) or 1), 2)
         return max(most - len(chunks), 0)
 
+    def _by_urgency(self) -> list[Request]:
+        requests = sorted(self.requests, key=lambda request: not request.is_urgent)
+        urgent = [request for request in requests if request.is_urgent]
+        is_due = any(request.running or request.chunks or not request.is_read for request in urgent)
+        return urgent if is_due and not self._batcher.has_free_rows else requests
+
     def _await_offer(self, request: Request, wait: Callable[[], object]) -> Offer:
         if (offer := self._offer_of(request)) is not None:
             return offer
@@ -90,7 +97,7 @@ class Scheduler:
             return Offer(request, [], 0)
         rows = self._rows_for(chunks)
         most = 1 if request.is_sequential else rows
-        if len(chunks) < most and self._waits and not is_read and request.fed is None:
+        if len(chunks) < most and self._waits and not is_read:
             return None
         offer = Offer(request, chunks[:most], min(len(chunks), most) / rows)
         request.offer = offer if is_read else None

@@ -23,7 +23,9 @@ class SlotBatcher:
     def __init__(self, runner: Runner, slots: int, beams: int, no_speech: int | None) -> None:
         self._runner, self._slots, self._beams, self._no_speech = runner, slots, beams, no_speech
         self.order: Any = "ready" if runner.plan.is_static else "input"
-        self.usage = Usage()
+        self.usage, self.has_free_rows = Usage(), not runner.backend.is_synchronous
+        self._has_met_urgent = False
+        """From then on, the last free slot is kept for those."""
         self._warm_state: Any = None
 
     @property
@@ -51,11 +53,16 @@ class SlotBatcher:
 
     def step(self, offers: Sequence[Offer]) -> None:
         with explained_if_out_of_memory(OUT_OF_MEMORY):
-            if offers and self.batch.has_room:
-                request = offers[0].request
+            request = offers[0].request if offers and self.batch.has_room else None
+            self._has_met_urgent |= bool(request and request.is_urgent)
+            if request and (request.is_urgent or not self._is_down_to_the_last_slot):
                 self.batch.start(partial(_run, request, request.take()), owner=request)
             else:
                 self.batch.advance()
+
+    @property
+    def _is_down_to_the_last_slot(self) -> bool:
+        return self._has_met_urgent and self.batch.is_busy and self.batch.room == 1
 
     def drain(self) -> None:
         """Each `step` has waited already."""

@@ -20,6 +20,7 @@ from .rows import OUT_OF_MEMORY, STATIC_ROWS, RowBatcher
 # A step reads all the decoder's weights whatever its rows, so the slots hold several batches.
 _BATCHES_IN_SLOTS, _MOST_DYNAMIC_ROWS = 4, 32
 # With 12.5 frames a second, less would leave a CPU's products too few rows to pay for reading the weights.
+# A server keeps to less, as each request waits for the batch before it.
 _LEAST_BATCH_SECONDS = 40.0
 
 
@@ -31,7 +32,7 @@ class StagedBatcher(RowBatcher):
 
     def __init__(self, runner: Runner, frontend: Frontend, batch_size: int | None) -> None:
         super().__init__(runner, frontend, batch_size, None)  # type: ignore[arg-type]
-        self._batch_seconds, self._rehearsed = max(self._batch_seconds, _LEAST_BATCH_SECONDS), None
+        self._rehearsed = None
         self._encodes_alone = bool(runner.plan.layers and runner.plan.layers.magnifies_rounding)
         self._batch_size = batch_size  # Chunks that are encoded one by one are still decoded together.
         self._rows = batch_size or (STATIC_ROWS if self._is_static else _MOST_DYNAMIC_ROWS)
@@ -52,6 +53,7 @@ class StagedBatcher(RowBatcher):
     def warm_up(self, shapes: Iterable[Shape], is_online: bool) -> None:
         self.drain()  # The chunks of a generator that its caller has left suspended.
         self._runner.prepare()
+        self._batch_seconds = max(self._runner.backend.batch_seconds, 0 if is_online else _LEAST_BATCH_SECONDS)
         shapes = {*shapes, *self._shapes}
         # Twice the longest chunk is more than any shape for it, so that a later call needs no other state.
         frames = self._frontend.count_frames([max(self.longest * (1 + self._is_static), 1)])[0] + 1

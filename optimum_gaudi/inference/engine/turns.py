@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ...data.audio.waveforms import Waveform
 from .request import Chunk, Source
 
 _TURN_SECONDS, _LATEST_CANCELLED = 0.02, 4096
@@ -23,9 +22,9 @@ class Progress(NamedTuple):
 
 
 class _Reading:
-    def __init__(self, source: Source, is_fed: bool, streams: bool) -> None:
-        self._source, self._streams, (self._stream, audio) = source, streams, source.open()
-        self._audio, self.fed, self.finished = None if is_fed else audio, deque[Waveform | None](), deque[Chunk]()
+    def __init__(self, source: Source, streams: bool) -> None:
+        self._source, self._streams, (self._stream, self._audio) = source, streams, source.open()
+        self.finished = deque[Chunk]()
         self._is_read, self._samples, self._unjoined = False, 0, 0
 
     def turn(self, room: int, may_end: bool) -> Progress:
@@ -36,8 +35,8 @@ class _Reading:
                 self._stream.add(self.finished.popleft())
                 self._unjoined -= 1
                 delta += self._stream.delta() if self._streams else ""
-            elif len(chunks) < room and not self._is_read and (self._audio or self.fed):
-                samples = next(self._audio, None) if self._audio else self.fed.popleft()
+            elif len(chunks) < room and not self._is_read:
+                samples = next(self._audio, None)
                 chunks += self._stream.feed(samples)
                 self._samples += 0 if samples is None else len(samples)
                 self._is_read = samples is None
@@ -45,8 +44,7 @@ class _Reading:
                 break
         self._unjoined += len(chunks)
         outcome = self._stream.result(self._samples) if may_end and not self._unjoined else None
-        has_work = bool(self.finished or (self.fed and len(chunks) < room))
-        return Progress(chunks, self._is_read, has_work, delta, outcome, self._source.learned)
+        return Progress(chunks, self._is_read, bool(self.finished), delta, outcome, self._source.learned)
 
 
 class Readings(dict[int, _Reading]):
@@ -60,16 +58,13 @@ class Readings(dict[int, _Reading]):
         """In the engine's process. Workers share this memory, so a turn that waits for one is not begun."""
         self._cancelled[number % _LATEST_CANCELLED] = number
 
-    def turn(
-        self, number: int, start: Any, fed: Iterable[Waveform | None], finished: Iterable[Chunk], room: int, ends: bool
-    ) -> Progress | None:
+    def turn(self, number: int, start: Any, finished: Iterable[Chunk], room: int, ends: bool) -> Progress | None:
         """The first turn has a `start`: the arguments of a reading. None if the reading was an earlier worker's."""
         if self._cancelled[number % _LATEST_CANCELLED] == number:
             self.forget(number)
             return None
         if (reading := _Reading(*start) if start else self.pop(number, None)) is None:
             return None
-        reading.fed += fed
         reading.finished += finished
         if (progress := reading.turn(room, ends)).outcome is None:
             self[number] = reading

@@ -59,20 +59,18 @@ class Workers:
                 return (seat.worker, Call((self._readings.forget, seat.number), id)) if seat.is_open else None
             if request.is_lost:
                 return None
-            finished, fed, start = [], [], None
+            finished, start = [], None
             while request.taken and request.taken[0].output is not None:
                 finished.append(request.taken.popleft())
             room = 0 if request.is_read else self._scheduler.room_of(request)
-            while room and request.fed:
-                fed.append(request.fed.popleft())
             ends = request.is_read and not request.chunks and not request.taken
-            if not (finished or fed or ends or seat.has_work or (room and request.fed is None)):
+            if not (finished or ends or seat.has_work or room):
                 return None
             if not seat.is_open:
                 seat.worker, seat.load, seat.is_open = self._loads.index(min(self._loads)), request.batches, True
                 self._loads[seat.worker] += seat.load
-                start = request.source, request.fed is not None, request.on_delta is not None
-            seat.is_busy, work = True, (self._readings.turn, seat.number, start, fed, finished, room, ends)
+                start = request.source, request.on_delta is not None
+            seat.is_busy, work = True, (self._readings.turn, seat.number, start, finished, room, ends)
             return seat.worker, Call(work, partial(self._after_turn, request, seat), not ends, request.source.seconds)
 
     def _after_turn(self, request: Request, seat: _Seat, result: Any) -> None:
@@ -103,12 +101,12 @@ class Workers:
             request.end(progress.outcome)
 
     def _lose(self, request: Request, seat: _Seat, error: WorkerError) -> None:
-        """One death may be the system's doing, so a request is blamed for the second. Fed samples are gone."""
+        """One death may be the system's doing, so a request is blamed for the second."""
         with self._lock:
             self._unload(seat)
         seat.deaths += not isinstance(error, BystanderError)
         seat.is_open, seat.has_work, seat.repeated = False, False, seat.told
-        if seat.deaths > 1 or request.fed is not None:
+        if seat.deaths > 1:
             request.end(killed_its_worker(request.source.name, error))
         else:
             request.is_lost = True

@@ -94,15 +94,15 @@ class Pipeline(ABC, Generic[Result]):
             return diarization.turns_of(clip.id, name_of(clip), getattr(clip, "offset", None))
         return ()
 
-    def request(self, clip: Clip, is_fed: bool = False) -> Request:
-        return self._request(ClipSource(self, [clip]), is_fed)
+    def request(self, clip: Clip) -> Request:
+        return self._request(ClipSource(self, [clip]))
 
-    def _request(self, source: ClipSource, is_fed: bool = False) -> Request:
+    def _request(self, source: ClipSource) -> Request:
         """It reads no header, which is a worker's job."""
         samples = math.ceil(source.seconds * self.sampling_rate)
         chunks = 1 if self.is_sequential else math.ceil(samples / self.longest_chunk)
         batches = chunks / self.batcher.rows_for(min(samples, self.longest_chunk)) if samples else _UNREAD_BATCHES
-        return Request(source, batches, self.is_sequential, is_fed)
+        return Request(source, batches, self.is_sequential)
 
     def length_of(self, clip: Clip) -> int:
         with suppress(AudioError):  # Its request will fail with this error.
@@ -202,6 +202,10 @@ class Recognizer(Pipeline[Transcript]):
     def tokens_of(self, text: str) -> list[int]:
         """For OpenAI's segments."""
         return []
+
+    def options_for_drafts(self, language: str | None) -> DecodingOptions:
+        """For a quick look at unfinished speech, with word times. The speaker's last turn was in that `language`."""
+        return self.given
 
     def has_word_times_for(self, clip: Clip) -> bool:
         """Whether asking for word times would divide the clip into sentences, and change no text."""

@@ -180,7 +180,7 @@ class SpeechSegmenter:
 
     def _cut(self) -> Iterator[SpeechChunk]:
         steps = self._kept[: self._most + 1]
-        cut = len(steps) if len(steps) <= self._most else _best_cut(steps)
+        cut = len(steps) if len(steps) <= self._most else best_cut(steps)
         cut = cut if self._joins else min(cut, _first_long_pause(steps))
         del self._kept[:cut]
         if len(_speech_in(steps[:cut])):
@@ -191,7 +191,7 @@ def _speech_in(steps: Sequence[Step]) -> NDArray[np.intp]:
     return np.frombuffer(bytes([step.is_speech for step in steps]), bool).nonzero()[0]
 
 
-def _best_cut(steps: Sequence[Step]) -> int:
+def best_cut(steps: Sequence[Step]) -> int:
     """In the last third, and in a long and late pause. Without a pause, at the quietest tenth of a second."""
     first, speech = len(steps) * 2 // 3, np.array([-1, *_speech_in(steps), len(steps)])
     starts, lengths = speech[:-1] + 1, np.diff(speech) - 1

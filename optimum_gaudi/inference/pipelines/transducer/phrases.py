@@ -13,7 +13,7 @@ from ....errors import UsageError
 from ....models.transducer.boosting import MOST_ARCS, MOST_ARCS_OF_A_NODE, NOWHERE, UNITS_PER_NAT, Automaton
 
 # In nats. A greedy search cannot take a token back, so one that begins a phrase gets little.
-FIRST, PER_LETTER, PER_LETTER_BEFORE, MOST = 0.0, 0.5, 1.5, 10.0
+_PER_LETTER, _PER_LETTER_BEFORE, _MOST = 0.7, 2.0, 20.0
 
 
 class Phrases:
@@ -68,4 +68,4 @@ class Phrases:
 
 def _bonus(before: str, after: str) -> int:
     matched, letters = len(before.replace(" ", "")), len(after.replace(" ", ""))
-    return round(UNITS_PER_NAT * min(FIRST + PER_LETTER * (letters - matched) + PER_LETTER_BEFORE * matched, MOST))
+    return round(UNITS_PER_NAT * min(_PER_LETTER * (letters - matched) + _PER_LETTER_BEFORE * matched, _MOST))

@@ -121,6 +121,11 @@ class WhisperPipeline(Recognizer):
         with self._encoding:
             return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
+    def options_for_drafts(self, language: str | None) -> DecodingOptions:
+        """A second of speech is too little to tell its language by."""
+        own: dict[str, Any] = {"temperature": 0, "word_timestamps": self.can_align}
+        return self.given.updated(own | ({"language": language} if language and not self.language else {}))
+
     def has_word_times_for(self, clip: Clip) -> bool:
         return self.can_align and not self.options.timestamps and self.length_of(clip) <= self.longest_chunk
 
