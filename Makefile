@@ -32,8 +32,12 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) -m 'slow and not long'
 
-test-long: $(READY)
-	$(BIN)/python -m pytest -m long
+test-long: $(READY) $(VENV)/agents
+	OPTIMUM_GAUDI_AGENTS=$(abspath $(VENV))/agents/bin/python $(BIN)/python -m pytest -m long
+
+# The voice frameworks pin packages of their own.
+$(VENV)/agents:
+	$(PYTHON) -m venv $@ && $@/bin/python -m pip install --quiet 'pipecat-ai[openai]' livekit-plugins-openai || { rm -rf $@; exit 1; }
 
 # DeepSpeed compiles an extension on first use, and slows every start once it is installed.
 test-deepspeed:

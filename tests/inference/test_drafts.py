@@ -29,7 +29,7 @@ def test_deltas_tell_each_word_once_whenever_the_drafts_come(steps, is_timed):
             start, end = drafts.window(now)
             text += drafts.tell(heard(start, end, jitter), start, False)
             assert " ".join(SAID).startswith(text) and len(text.split()) >= (now - 1.1) / 0.4
-    assert text + drafts.rest(heard(0, 7.3, timed=is_timed), 0) == " ".join(SAID)
+    assert text + drafts.rest(heard(0, 7.6, timed=is_timed), 0) == " ".join(SAID)
 
 
 def test_a_script_without_spaces_gets_none():

@@ -12,9 +12,18 @@ from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 from websockets.exceptions import ConnectionClosed
 
+from ..helpers import TOKENS, stock_model, write_checkpoint
 from .servers import until
 
 _EVENTS = TypeAdapter(RealtimeServerEvent)
+
+
+def write_wordy_checkpoint(folder):
+    """Its texts have spaces."""
+    model = stock_model()
+    model.lm_head.bias.data[TOKENS.index("|")] += 1.5
+    model.save_pretrained(write_checkpoint(folder))
+    return folder
 
 
 def pcm(samples, rate=16_000):

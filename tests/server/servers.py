@@ -92,7 +92,9 @@ def serving(model, folder, *flags, before=None, key="unused", waits=True, **envi
 
 def _serve(words, folder, before):
     os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT), 2)
-    tempfile.tempdir, vad.silero = str(folder / "temporary"), lambda: any_sound
+    tempfile.tempdir = str(folder / "temporary")
+    if not os.environ.get("REAL_VOICES"):
+        vad.silero = lambda: any_sound
     if before:
         before(folder)
     sys.exit(main(words))

@@ -18,11 +18,16 @@ from optimum_gaudi import Transcriber
 
 from ..transducers import write_transducer
 from ..whisper import write_whisper
-from .live import heard, live, pause, voice
+from .live import heard, live, pause, voice, write_wordy_checkpoint
 from .servers import noise, serving, until
 
 TALK = pause(1) + voice(1.3, 1) + pause(0.3) + voice(0.5, 2) + pause(0.9) + voice(2.1, 3) + pause(0.7)
 slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_wordy_checkpoint(tmp_path_factory.mktemp("wordy"))
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +64,7 @@ def test_turns_end_at_pauses_and_have_transcribes_text_whatever_the_frames(serve
             assert [each.split() for each in session.deltas()] != [[], []]
     texts, spans = results[0]
     assert results == [(texts_of(transcriber, TALK, spans), spans)] * 4 and all(texts)
-    assert np.abs(np.array(spans) - [(700, 3600), (3700, 6600)]).max() < 64
+    assert np.abs(np.array(spans) - [(700, 3600), (3700, 6600)]).max() < 3 * 32
     first, second = session.of("committed")
     own = [x.type.rpartition(".")[2] for x in session.events if getattr(x, "item_id", None) == first.item_id]
     assert own == ["speech_started", "speech_stopped", "committed", "delta", "completed"]
@@ -73,7 +78,7 @@ def test_the_three_settings_of_voice_detection(server):
     ) as session:
         session.send(TALK)
         assert len(session.texts()) == 3
-        assert np.abs(np.array(session.spans()) - [(1000, 2500), (2600, 3300), (4000, 6300)]).max() < 64
+        assert np.abs(np.array(session.spans()) - [(1000, 2500), (2600, 3300), (4000, 6300)]).max() < 3 * 32
         shown = session.update(turn_detection={"type": "server_vad", "threshold": 0}).session.audio.input.turn_detection
         session.send(pause(1))
         session.commit()

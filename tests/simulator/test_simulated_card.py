@@ -13,6 +13,7 @@ from . import run_on_card
 
 ALL_KERNELS = "FusedSDPA,CTCLoss,FusedAdamW,FusedClipNorm"
 SLOW_IN_LAZY_MODE = "exact_runs or main_job or family or 20_steps or benchmark or 200_requests or 40_transcribers"
+SLOW_IN_LAZY_MODE += " or transducer or live_sessions or streamed"
 COMMAND = ("-m", "optimum_gaudi")
 
 
@@ -29,8 +30,18 @@ def run_tests(*selection, **card):
     [
         pytest.param("lazy", f"not ({SLOW_IN_LAZY_MODE})", id="lazy"),
         pytest.param("lazy", SLOW_IN_LAZY_MODE, id="lazy-runs", marks=pytest.mark.slow),
-        pytest.param("eager", "not (family or whisper or fp8)", id="eager", marks=pytest.mark.slow),
-        pytest.param("eager", "family or whisper", id="eager-other-models", marks=pytest.mark.long),
+        pytest.param(
+            "eager",
+            "not (family or whisper or fp8 or transducer or live_sessions or streamed)",
+            id="eager",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "eager",
+            "family or whisper or transducer or live_sessions or streamed",
+            id="eager-other-models",
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_gaudi_2(mode, selection):

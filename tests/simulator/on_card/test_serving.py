@@ -4,6 +4,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 from simulated_gaudi.card import watch
@@ -13,7 +14,9 @@ from optimum_gaudi import Transcriber
 from optimum_gaudi.server.service import Service
 from optimum_gaudi.server.settings import Settings
 
+from ...server.live import heard, live, pause, voice, write_wordy_checkpoint
 from ...server.servers import Client, noise, until
+from ...transducers import write_transducer
 from ...whisper import write_whisper
 
 GRAPH = "capture" if is_lazy() else "dynamo_graph"
@@ -110,3 +113,37 @@ def test_an_hour_holds_up_no_short_request_and_stops_when_its_client_leaves(chec
             assert len(steps) <= 6 and client.metric("requests_total", status="499") == 1
 
     assert served(checkpoint, work, window_seconds=1)[GRAPH] == 0
+
+
+@pytest.mark.parametrize("kind", ["ctc", "whisper", "transducer"])
+def test_64_live_sessions_capture_nothing_and_each_gets_its_own_text(kind, tmp_path):
+    writers = {"ctc": write_wordy_checkpoint, "transducer": write_transducer}
+    model = writers.get(kind, partial(write_whisper, untimed=False, max_target_positions=20, init_std=0.3))(tmp_path)
+    options = {"temperature": 0} if kind == "whisper" else {"window_seconds": 3}
+    longest, results = 0.4 if kind == "whisper" else 1.8, []
+
+    def talk(client, seed):
+        draw = random.Random(seed)
+        told = draw.choice([{}, {"keywords": ["dab"]}, {"keywords": ["cc", "abd"]}])
+        told |= draw.choice([{}, {"prompt": "ab"}, {"language": "de"}]) if kind == "whisper" else {}
+        turns, commits = [voice(draw.uniform(0.2, longest), [seed, n]) for n in range(draw.randint(1, 2))], seed % 2
+        detection = None if commits else {"type": "server_vad", "prefix_padding_ms": 100, "silence_duration_ms": 200}
+        with live(client, transcription=told, turn_detection=detection) as session:
+            for turn in turns:
+                session.send(turn if commits else turn + pause(0.5), [draw.randint(960, 4800)])
+                commits and session.commit()
+            texts, whole = session.texts(300), heard(b"".join(turn + pause(0.5) for turn in turns))
+            audio = list(map(heard, turns)) if commits else [whole[a * 16 : b * 16] for a, b in session.spans()]
+            results.append((texts, audio, {name.replace("keywords", "hotwords"): told[name] for name in told}))
+            assert len(texts) == len(turns)
+
+    def work(client, engine):
+        with ThreadPoolExecutor(64) as clients:
+            list(clients.map(partial(talk, client), range(64)))
+        print(kind, "fill", client.metric("batch_fill"), "drafts", client.metric("drafts_total"))
+
+    events = served(model, work, **options)
+    assert (events[GRAPH], events["recipe"], events["uncaptured"], events["fallback"]) == (0, 0, 0, 0)
+    host = Transcriber.from_pretrained(model, device="cpu", dtype="float32", **options)
+    assert [texts for texts, *_ in results] == [host(audio, **told) for _, audio, told in results]
+    assert len({text for texts, *_ in results for text in texts}) > (8 if kind == "whisper" else 32)

@@ -30,6 +30,7 @@ from ...helpers import (
     stock_model,
     write_corpus,
 )
+from ...streams import corpora
 
 lazy = pytest.mark.skipif(not is_lazy(), reason="about HPU graphs")
 # Compiling takes seconds for each shape, and these tests are about something else.
@@ -249,3 +250,16 @@ def test_the_test_splits_graphs_take_the_place_of_validations(checkpoint, tmp_pa
         on_card = finetune(checkpoint, data, tmp_path / "card", "hpu", mask_time_prob=0, learning_rate=0, **flags)
     assert seen["uncaptured"] == 0 and "are taken" not in caplog.text and "after warm-up" not in caplog.text
     assert on_card["eval_split"] == "test" and seen["capture" if is_lazy() else "dynamo_graph"] >= 3
+
+
+def test_a_streamed_run_has_as_many_graphs_as_a_planned_one_and_makes_none_later(
+    checkpoint, tmp_path, steps, monkeypatch
+):
+    monkeypatch.setattr("optimum_gaudi.data.streams.survey.SAMPLED", 30)
+    clips, flags = corpora.rows(60), {"device": "hpu", "max_graphs": 3, "save_strategy": "no"}
+    streamed = corpora.train(
+        checkpoint, corpora.webdataset(tmp_path / "tars", clips, [40, 20]), tmp_path / "a", **flags
+    )
+    assert not any(step[name] for step in steps for name in ("capture", "dynamo_graph", "fallback", "host_read"))
+    planned = corpora.train(checkpoint, corpora.files(tmp_path / "files", clips), tmp_path / "b", **flags)
+    assert streamed["train_graphs"] == planned["train_graphs"] == 3
