@@ -94,19 +94,13 @@ def main() -> None:
                     direct.append(time.perf_counter() - started)
                 firsts = [turn["deltas"][0] - turn["start"] - PREFIX for turn in turns if turn["deltas"]]
                 waits = np.array([turn["text"] - turn["end"] for turn in turns])
-                print(
-                    f"One session, {len(turns)} turns: the first delta after {np.median(firsts):.2f} s, at most {max(firsts):.2f}"
-                )
-                print(
-                    f"The text takes {waits.sum() / sum(direct[1:]):.2f} times a direct call: {waits.round(2)} against {np.round(direct[1:], 2)}"
-                )
+                print(f"{len(turns)} turns: first delta after {np.median(firsts):.2f} s, at most {max(firsts):.2f}")
+                print(f"The text takes {waits.mean():.2f} s, {waits.sum() / sum(direct[1:]):.2f} times a direct call")
             for count in options.sessions:
                 turns = asyncio.run(crowd(url, list(map(recording, range(count)))))
                 delay = np.percentile([turn["text"] - turn["end"] + SILENCE for turn in turns], 95)
                 each = sum(turn["end"] - turn["start"] for turn in turns) / sum(len(turn["deltas"]) for turn in turns)
-                print(
-                    f"{count} sessions {'with' if deltas else 'without'} deltas: 95% within {delay:.2f} s; a delta per {each:.1f} s"
-                )
+                print(f"{count} sessions, {deltas=}: 95% within {delay:.2f} s; a delta per {each:.1f} s")
                 if delay > 3:
                     break
 

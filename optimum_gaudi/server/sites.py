@@ -28,7 +28,7 @@ def check_origin(headers: Headers, settings: Settings) -> None:
         return
     name, allowed = _name_in(headers), (each.lower() for each in settings.allowed_hosts if each != "*")
     is_trusted = _THIS_MACHINE.fullmatch(name) or any(fnmatchcase(name, each) for each in allowed)
-    is_own = is_trusted and origin in (f"{scheme}://{headers.get('host')}" for scheme in ("http", "https"))
+    is_own = is_trusted and origin in [f"{scheme}://{headers.get('host')}" for scheme in ("http", "https")]
     if not is_own and {"*", origin}.isdisjoint(settings.origins):
         raise APIError("Pages of other sites may not use this server. Start it with --allowed_origins.", status=403)
 

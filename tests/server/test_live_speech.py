@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -70,9 +71,7 @@ def test_at_a_speakers_pace_deltas_come_often_and_are_nearly_as_good(speech, ser
         times = [session.times[x.event_id] - session.started for x in session.of("delta") if x.item_id == turn.item_id]
         first, last = start / 1000 + 0.3, end / 1000 - 0.5
         gaps += np.diff(np.clip([first, *times, last], first, last)).tolist()
-    print(
-        f"{served.model[0]}: WER {final:.2%}, of the deltas {joined:.2%}; longest waits {np.sort(gaps)[-5:].round(2)} of {len(gaps)}"
-    )
+    print(served.model[0], f"WER {final:.2%}, of the deltas {joined:.2%}; waits", np.sort(gaps)[-5:].round(2))
     assert joined <= final + 0.05 and max(gaps) <= 2
 
 
@@ -122,3 +121,11 @@ def test_the_documented_nginx_passes_sessions_uploads_and_the_page(checkpoint, t
                     assert len(session.texts()) == 1
             finally:
                 nginx.terminate()
+
+
+def test_the_walk_throughs_client(speech, tmp_path):
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/service.md").read_text(), re.DOTALL)[-1]
+    with serving("openai/whisper-base", tmp_path, REAL_VOICES=1) as server:
+        command = [sys.executable, "-c", code.replace("http://127.0.0.1:8000", server.url)]
+        output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120, check=True).stdout
+    assert output.endswith("Final: Remind me in three minutes.\n") and output.startswith("Remind")

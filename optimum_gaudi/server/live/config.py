@@ -19,18 +19,18 @@ class _Format(BaseModel):
 
 
 class _Transcription(BaseModel):
-    model: str | None = Field(None, max_length=500)
-    language: str | None = Field(None, max_length=100)
-    languages: list[str] | None = Field(None, max_length=_MOST_LANGUAGES)
-    prompt: str | None = Field(None, max_length=100_000)
+    model: str | None = Field(default=None, max_length=500)
+    language: str | None = Field(default=None, max_length=100)
+    languages: list[str] | None = Field(default=None, max_length=_MOST_LANGUAGES)
+    prompt: str | None = Field(default=None, max_length=100_000)
     keywords: list[str] | None = None
 
 
 class _Detection(BaseModel):
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
-    threshold: float = Field(0.5, ge=0, le=1)
-    prefix_padding_ms: int = Field(300, ge=0, le=5000)
-    silence_duration_ms: int = Field(500, ge=0, le=20_000)
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(default=300, ge=0, le=5000)
+    silence_duration_ms: int = Field(default=500, ge=0, le=20_000)
 
 
 class _Input(BaseModel):

@@ -70,15 +70,15 @@ class _Encoder(nn.Module):
         self.model = model
 
     def forward(self, features: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        frames = self.model.get_audio_features(features[:, :, : length[0]].mT).pooler_output
-        return frames.mT, (length - 1) // self.model.config.encoder_config.subsampling_factor + 1
+        frames = self.model.get_audio_features(features[:, :, : length[0]].transpose(1, 2)).pooler_output
+        return frames.transpose(1, 2), (length - 1) // self.model.config.encoder_config.subsampling_factor + 1
 
 
 class _Step(_Encoder):
     def forward(self, frame: Tensor, token: Tensor, length: Tensor, *state: Tensor) -> Any:  # type: ignore[override]
         decoder = self.model.decoder
         output, after = decoder.lstm(decoder.embedding(token), state)
-        return self.model.joint(decoder.decoder_projector(output), frame.mT), length + 0, *after
+        return self.model.joint(decoder.decoder_projector(output), frame.transpose(1, 2)), length + 0, *after
 
 
 def export_for_onnx_asr(workload: Workload) -> None:
