@@ -26,8 +26,8 @@ class Int8Layers(FloatLayers):
 
     def __init__(self, model: Any) -> None:
         self._largest_pair = int8.largest_pair() or 0
-        stepping = model.stepping_layers() if isinstance(model, StaticHead) else []
-        self._stepping = weakref.WeakSet[nn.Module](stepping if stepping and int8.prefers_fbgemm() else ())
+        few = model.layers_with_few_rows() if isinstance(model, StaticHead) else []
+        self._few_rows = weakref.WeakSet[nn.Module](few if few and int8.prefers_fbgemm() else ())
         tabled = (getattr(module, name) for module in ported_modules(model) for name in module.distance_layers)
         self._of_distances = weakref.WeakSet[nn.Module](tabled)
         first = takewhile(lambda pair: isinstance(pair[1], nn.Conv1d), heavy_layers(model))
@@ -55,7 +55,7 @@ class Int8Layers(FloatLayers):
     def _linear(self, layer: Any, gelu: bool, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         if gelu:
             return self._expanding(layer)
-        weights = int8.Weights(layer.weight.flatten(1), layer.bias, self._largest_pair, layer in self._stepping)
+        weights = int8.Weights(layer.weight.flatten(1), layer.bias, self._largest_pair, layer in self._few_rows)
         return lambda hidden: weights.times(self._frames(hidden)).to(dtype)
 
     def _expanding(self, layer: Any) -> Callable[[Tensor], Tensor]:
@@ -65,7 +65,7 @@ class Int8Layers(FloatLayers):
         """
         norms = torch.linalg.vector_norm(layer.weight, dim=0, dtype=torch.float32)
         gains = (norms / norms.mean().clamp(min=1e-30)).sqrt_().clamp_(min=_LEAST_GAIN)
-        weights = int8.Weights(layer.weight / gains, layer.bias, self._largest_pair, layer in self._stepping)
+        weights = int8.Weights(layer.weight / gains, layer.bias, self._largest_pair, layer in self._few_rows)
 
         def multiply(hidden: Tensor) -> Tensor:
             rows = torch.mul(hidden, gains, out=hidden.new_empty(hidden.shape, dtype=torch.float32))

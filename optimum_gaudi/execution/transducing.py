@@ -52,6 +52,7 @@ class Walks(Stepper):
 
     def admit(self, encoded: Tensor, walks: Sequence[Walk]) -> None:
         """One for each of the first rows of `encoded` `[B, T, H]`. The filler after them needs `room` too."""
+        self._backend.mark_step()  # Or the encoder's graph would differ with whether a list is loaded next.
         free = sorted(set(range(self._size)) - self.busy.keys())[: len(encoded)]
         for slot, walk in zip(free, walks, strict=False):
             walk.table, self.busy[slot] = self._table_for(walk.hotwords), walk

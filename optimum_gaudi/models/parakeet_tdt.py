@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from torch import nn
 from transformers.models.parakeet import modeling_parakeet as stock
 
 from . import parakeet
@@ -27,6 +28,10 @@ class TdtFrontend(parakeet.ParakeetFrontend):
 
 class ParakeetTransducer(parakeet.ParakeetHead, TransducerHead):
     output_class = _stock("Output")
+
+    def layers_with_few_rows(self) -> list[nn.Module]:
+        """A clip has 12.5 frames a second."""
+        return list(self.modules())
 
 
 PORT = build_port(

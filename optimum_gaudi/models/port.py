@@ -111,8 +111,8 @@ class StaticHead(PortedModel):
     labels_per: str | None = None
     """One of "clip", "frame" or "token": how its labels are padded."""
 
-    def stepping_layers(self) -> list[nn.Module]:
-        """Those that decoding calls for each token, with only a few rows."""
+    def layers_with_few_rows(self) -> list[nn.Module]:
+        """Those that a call gives about a hundred rows or less, as a decoder's step does."""
         return []
 
     @classmethod

@@ -16,7 +16,7 @@ from websockets.sync.client import connect
 
 from optimum_gaudi import Transcriber
 
-from ..transducers import write_transducer
+from ..transducers import needs_transducers, write_transducer
 from ..whisper import write_whisper
 from .live import heard, live, pause, voice, write_wordy_checkpoint
 from .servers import noise, serving, until
@@ -279,7 +279,7 @@ def test_a_turn_overtakes_uploads_and_a_session_outlives_the_workers(checkpoint,
 
 
 @slow
-@pytest.mark.parametrize("kind", ["whisper", "transducer"])
+@pytest.mark.parametrize("kind", ["whisper", pytest.param("transducer", marks=needs_transducers)])
 def test_the_other_kinds_of_model(kind, tmp_path):
     model = write_whisper(tmp_path / "m", init_std=0.3) if kind == "whisper" else write_transducer(tmp_path / "m")
     told = {"language": "de", "prompt": "ab", "keywords": ["dab"]}

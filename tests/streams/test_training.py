@@ -13,7 +13,7 @@ from optimum_gaudi.data.streams import survey
 from ..helpers import RANDOMNESS, ROOT, history, weights
 from ..processes import run_processes
 from ..shards.formats import tar_of
-from ..transducers import write_transducer
+from ..transducers import needs_transducers, write_transducer
 from ..whisper import write_whisper
 from . import corpora
 from .corpora import command, ids_in, rows, run_noting, train, webdataset
@@ -199,7 +199,9 @@ def test_shards_in_s3_give_the_local_weights_and_an_outage_stops_the_run(checkpo
 
 
 @slow
-@pytest.mark.parametrize("recipe", ["whisper", "transducer", "train-classifier", "pretrain"])
+@pytest.mark.parametrize(
+    "recipe", ["whisper", pytest.param("transducer", marks=needs_transducers), "train-classifier", "pretrain"]
+)
 def test_every_recipe_streams(recipe, checkpoint, tmp_path, seen):
     clips = [row | {"label": row["text"][0]} for row in rows(24, most_words=2)]
     models = {

@@ -107,7 +107,7 @@ def largest_pair() -> int | None:
 
 
 def prefers_fbgemm() -> bool:
-    """For a decoder's few rows. Without VNNI, oneDNN lays out its weights anew for each product."""
+    """For few rows. Without VNNI, oneDNN lays out its weights anew for each product."""
     return largest_pair() == 126 and torch.backends.quantized.engine in ("x86", "fbgemm") and _is_exact(126, True)
 
 

@@ -21,7 +21,7 @@ from .rows import OUT_OF_MEMORY, STATIC_ROWS, RowBatcher
 _BATCHES_IN_SLOTS, _MOST_DYNAMIC_ROWS = 4, 32
 # With 12.5 frames a second, less would leave a CPU's products too few rows to pay for reading the weights.
 # A server keeps to less, as each request waits for the batch before it.
-_LEAST_BATCH_SECONDS = 40.0
+_LEAST_BATCH_SECONDS = 20.0
 
 
 class StagedBatcher(RowBatcher):

@@ -138,7 +138,7 @@ class ForConditionalGeneration(StaticGeneration, StaticHead):
         loss = None if labels is None else cross_entropy(logits, labels.to(logits.device))
         return self._as_requested(Seq2SeqLMOutput(loss=loss, logits=logits, **rest), return_dict)
 
-    def stepping_layers(self) -> list[torch.nn.Module]:
+    def layers_with_few_rows(self) -> list[torch.nn.Module]:
         return [*self.model.decoder.modules(), self.proj_out]
 
     def count_loss_terms(self, inputs: Mapping[str, Any]) -> int | None:

@@ -32,7 +32,10 @@ class Ours(Contender):
         )._pipeline
 
     def run(self) -> list[str]:
-        return [getattr(result, "text", "") for result in self._pipeline.run(self._clips)]
+        """The longest first, as the peers get them, so that no core is left with one at the end."""
+        clips = sorted(self._clips, key=lambda clip: -clip.duration)
+        texts = dict(zip(map(id, clips), self._pipeline.run(clips), strict=True))
+        return [getattr(texts[id(clip)], "text", "") for clip in self._clips]
 
 
 class Stock(Peer):

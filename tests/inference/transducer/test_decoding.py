@@ -109,14 +109,14 @@ def boosted(stock, waveform, hotwords):
 def test_each_call_has_its_own_hotwords_which_follow_the_rule_on_letters(model, monkeypatch):
     stock, transcriber, found = Stock(model), load(model, batch_size=1), []
     # More lists than there are tables, and then the first again.
-    for hotwords in (["cabd"], ["dab", "dd ab"], ["aaaa"], ["add", "cc"], ["dcb"], ["abab"], ["cabd"], []):
+    for hotwords in (["cabd"], ["dab", "dd ab"], ["abc"], ["ddc", "cc"], ["dda"], ["abab"], ["cabd"], []):
         found.append(steps_of(transcriber, AUDIO[::2], monkeypatch, hotwords=hotwords))
         assert found[-1] == [boosted(stock, each, hotwords) for each in AUDIO[::2]]
     assert len(set(map(str, found))) > 4
 
 
 def test_requests_in_one_batch_keep_their_own_hotwords(model):
-    transcriber, lists = load(model, batch_size=4), [["cabd"], [], ["dab", "dd ab"], ["aaaa"]]
+    transcriber, lists = load(model, batch_size=4), [["cabd"], [], ["dab", "dd ab"], ["abc"]]
     expected = [transcriber(AUDIO[0], hotwords=each) for each in lists]
     running = [transcriber.transcribe_many([AUDIO[0]] * 6, hotwords=each) for each in lists]
     assert len(set(expected)) > 2

@@ -16,7 +16,7 @@ from optimum_gaudi.server.settings import Settings
 
 from ...server.live import heard, live, pause, voice, write_wordy_checkpoint
 from ...server.servers import Client, noise, until
-from ...transducers import write_transducer
+from ...transducers import needs_transducers, write_transducer
 from ...whisper import write_whisper
 
 GRAPH = "capture" if is_lazy() else "dynamo_graph"
@@ -115,10 +115,10 @@ def test_an_hour_holds_up_no_short_request_and_stops_when_its_client_leaves(chec
     assert served(checkpoint, work, window_seconds=1)[GRAPH] == 0
 
 
-@pytest.mark.parametrize("kind", ["ctc", "whisper", "transducer"])
+@pytest.mark.parametrize("kind", ["ctc", "whisper", pytest.param("transducer", marks=needs_transducers)])
 def test_64_live_sessions_capture_nothing_and_each_gets_its_own_text(kind, tmp_path):
     writers = {"ctc": write_wordy_checkpoint, "transducer": write_transducer}
-    model = writers.get(kind, partial(write_whisper, untimed=False, max_target_positions=20, init_std=0.3))(tmp_path)
+    model = writers.get(kind, partial(write_whisper, untimed=False, max_target_positions=32, init_std=0.3))(tmp_path)
     options = {"temperature": 0} if kind == "whisper" else {"window_seconds": 3}
     longest, results = 0.4 if kind == "whisper" else 1.8, []
 
