@@ -122,7 +122,8 @@ def test_whisper_is_not_scored_on_the_short_half_of_a_test_split(tmp_path, refus
 
 def test_pretraining_does_not_drop_a_corpus_of_short_clips_unasked(checkpoint, tmp_path, capsys):
     data = corpus_of(tmp_path / "data", train=[0.9, 0.8, 1.2, 1.1])
-    assert main(["pretrain", *finetune_command(checkpoint, data, tmp_path / "out")[1:]]) == 2
+    flags = finetune_command(checkpoint, data, tmp_path / "out", validation_split_percentage=0)[1:]
+    assert main(["pretrain", *flags]) == 2
     assert "1.7 s of the 4.0 s" in capsys.readouterr().err
 
 
@@ -191,7 +192,7 @@ def test_channel_numbers_whose_meaning_is_open_are_refused(tmp_path, columns, ca
 
 
 def test_a_flag_that_takes_one_value_is_refused_with_two(checkpoint, corpus, tmp_path, refusal, capsys):
-    assert "--dataset_name is given twice" in refusal(corpus, "--dataset-name", tmp_path)
+    assert "--output_dir is given twice" in refusal(corpus, "--output-dir", tmp_path)
     assert "Put all its values after one" in refusal(corpus, "--chars_to_ignore", "a", "--chars_to_ignore", "b")
     assert "secret" not in refusal(corpus, "--token=secret", "--token=dummy")
     words = ["transcribe", str(corpus / "clip00.wav"), f"--model={checkpoint}"]

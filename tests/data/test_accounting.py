@@ -34,7 +34,9 @@ def write(root, files):
 
 def chosen(root, do_train=False, **flags):
     """What `finetune` trains and evaluates on."""
-    args = SimpleNamespace(do_train=do_train, do_eval=False, eval_strategy="no", output_dir="")
+    args = SimpleNamespace(
+        do_train=do_train, do_eval=False, eval_strategy="no", follows_evaluation=False, output_dir=""
+    )
     args.resume_from_checkpoint = None
     args.main_process_first = lambda desc: nullcontext()
     model = SimpleNamespace(model_name_or_path="none", cache_dir=None)

@@ -1,13 +1,10 @@
 """What is particular to the conformers. test_family.py has the promises that they share."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
-import transformers
 
-from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments, adapt_model
+from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments
 from optimum_gaudi.checkpoints import Checkpoint
 from optimum_gaudi.errors import UsageError
 from optimum_gaudi.models import registry
@@ -81,18 +78,6 @@ def test_parakeets_generate_gives_stocks_tokens():
     inputs = case.inputs(case.batch([9000, 5000]))
     inputs["input_features"] *= inputs["attention_mask"][:, :, None]
     assert_close(*(model.generate(**inputs) for model in case.pair()))
-
-
-@pytest.mark.parametrize("kind", ["RNNT", "TDT"])
-def test_a_transducer_gets_one_line_from_the_commands_and_keeps_its_results_when_adapted(kind, tmp_path):
-    (tmp_path / "config.json").write_text(f'{{"model_type": "parakeet_{kind.lower()}"}}')
-    with pytest.raises(UsageError, match=f"is a parakeet_{kind.lower()} model, which has no Gaudi port"):
-        Checkpoint(str(tmp_path)).config()
-    if model_class := getattr(transformers, f"ParakeetFor{kind}", None):
-        case, sizes = BY_ID["ParakeetModel"], {"vocab_size": 9, "blank_token_id": 8, "decoder_hidden_size": 8}
-        stock = model_class(model_class.config_class(encoder_config=case.pair()[0].config, **sizes)).eval()
-        inputs = case.batch([9000]) | {"decoder_input_ids": torch.tensor([[8, 3]])}
-        assert_close(adapt_model(copy.deepcopy(stock))(**inputs).logits, stock(**inputs).logits)
 
 
 def test_a_release_that_lacks_the_architecture_names_the_one_that_has_it(tmp_path, monkeypatch):

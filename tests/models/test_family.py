@@ -19,8 +19,10 @@ every_case = pytest.mark.parametrize("case", CASES, ids=case_id)
 
 
 def test_every_ported_class_is_a_case():
+    """Whisper and the transducers have tests of their own."""
+    own = "whisper", "parakeet_tdt", "parakeet_rnnt"
     assert {case.stock_class for case in CASES} == {
-        model for name, port in PORTS.items() for model in port.models if name != "whisper"
+        model for name, port in PORTS.items() for model in port.models if name not in own
     }
 
 

@@ -125,7 +125,8 @@ def test_speech_without_a_pause_is_cut_where_it_is_quietest(server, transcriber)
         session.commit()
         (text,) = session.texts()
         assert session.deltas() == [text] and session.of("completed")[0].usage.seconds == 55.2
-        assert text[:50] == transcriber(heard(content)[: 35 * 16_000 + 1536])[:50]
+        cuts = range(35 * 16_000 // 512 * 512, round(35.2 * 16_000), 512)
+        assert text in [" ".join(transcriber(np.split(heard(content), [cut]))) for cut in cuts]
 
 
 def test_a_malformed_event_gets_an_error_and_the_session_goes_on(server, transcriber):
