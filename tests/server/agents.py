@@ -47,19 +47,17 @@ async def livekit(url, content, texts):
     from livekit.agents import stt, utils
     from livekit.plugins import openai
 
-    async def speak():
-        async for frame in frames(content):
-            stream.push_frame(rtc.AudioFrame(frame, 24_000, 1, len(frame) // 2))
-
-    async with utils.http_context.open():
-        stream = openai.STT(base_url=f"{url}/v1", api_key="dummy", use_realtime=True).stream()
-        speaking = asyncio.ensure_future(speak())
+    async def listen():
         async for event in stream:
             if event.alternatives:
                 texts[event.type == stt.SpeechEventType.FINAL_TRANSCRIPT].append(event.alternatives[0].text)
-            if texts[True]:
-                break
-        speaking.cancel()
+
+    async with utils.http_context.open():
+        stream = openai.STT(base_url=f"{url}/v1", api_key="dummy", use_realtime=True).stream()
+        listening = asyncio.ensure_future(listen())
+        async for frame in frames(content + bytes(8 * 48_000)):  # Its short pauses make several turns.
+            stream.push_frame(rtc.AudioFrame(frame, 24_000, 1, len(frame) // 2))
+        assert listening.cancel()
         await stream.aclose()
 
 

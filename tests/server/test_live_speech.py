@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from optimum_gaudi import Transcriber
 from optimum_gaudi.data.text.scoring import error_rates
@@ -27,6 +28,7 @@ MODELS = {
     "whisper": ("openai/whisper-base", {"language": "en"}),
     "tdt": ("nvidia/parakeet-tdt-0.6b-v3", {}),
 }
+THREADS = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count())
 SIZES = np.random.default_rng(0).integers(480, 2401, 1000) * 2
 
 
@@ -39,16 +41,14 @@ def served(request, speech, tmp_path_factory):
     name, options = MODELS[request.param]
     flags = [f"--{key}={value}" for key, value in options.items()]
     with serving(
-        name, tmp_path_factory.mktemp("live"), *flags, REAL_VOICES=1, OMP_NUM_THREADS=os.cpu_count(), before=every_core
+        name, tmp_path_factory.mktemp("live"), *flags, REAL_VOICES=1, OMP_NUM_THREADS=THREADS, before=every_core
     ) as server:
         server.model = name, options
         yield server
 
 
 def every_core(_):
-    import torch
-
-    torch.set_num_threads(os.cpu_count())
+    torch.set_num_threads(THREADS)
 
 
 def test_a_stream_of_clips_scores_as_they_do_one_by_one(speech, served):

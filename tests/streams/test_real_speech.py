@@ -33,8 +33,8 @@ def test_the_digits_from_s3_reach_the_local_wer(speech, s3, tmp_path):
     assert streamed["eval_wer"] <= local["eval_wer"] + 0.02 and streamed["train_graphs"] == local["train_graphs"]
 
 
-@pytest.mark.parametrize(("sampled", "buffer"), [(4000, 2000), (200, 200)])
-def test_padding_is_close_to_the_planned_runs(speech, checkpoint, tmp_path, monkeypatch, sampled, buffer):
+@pytest.mark.parametrize(("sampled", "buffer", "margin"), [(4000, 2000, 0.03), (200, 200, 0.06)])
+def test_padding_is_close_to_the_planned_runs(speech, checkpoint, tmp_path, monkeypatch, sampled, buffer, margin):
     monkeypatch.setattr("optimum_gaudi.data.streams.survey.SAMPLED", sampled)
     (tmp_path / "tars").mkdir()
     write_webdataset(clips_of(speech / "librispeech-mp3"), tmp_path / "tars", 25)
@@ -43,7 +43,7 @@ def test_padding_is_close_to_the_planned_runs(speech, checkpoint, tmp_path, monk
     flags |= {"max_steps": None, "num_train_epochs": 1, "shuffle_buffer_size": buffer}
     streamed = finetune(checkpoint, tmp_path / "tars", tmp_path / "streamed", **flags)["train_padding"]
     print(f"Padding: planned {planned:.1%}, streamed {streamed:.1%}")
-    assert streamed <= planned + 0.03 or buffer < 2000
+    assert streamed <= planned + margin
 
 
 def test_filter_drops_texts_that_are_swapped_or_halved(speech, tmp_path):

@@ -95,9 +95,9 @@ def test_hotwords_halve_the_misses_and_irrelevant_ones_cost_little(speech, trans
 
 
 def test_lora_lowers_its_loss_on_the_digits(speech, tmp_path):
-    flags = {"max_eval_samples": 50, "save_strategy": "no", "per_device_train_batch_size": 8, "max_steps": 20}
+    flags = {"max_eval_samples": 50, "save_strategy": "no", "per_device_train_batch_size": 8, "max_steps": 40}
     before = finetune(V3, speech / "digits", tmp_path / "before", do_eval=True, **flags)
-    after = finetune(V3, speech / "digits", tmp_path / "after", lora_rank=8, learning_rate=5e-4, **flags)
+    after = finetune(V3, speech / "digits", tmp_path / "after", lora_rank=8, learning_rate=1e-3, **flags)
     print([(each["eval_loss"], each["eval_wer"]) for each in (before, after)])
     assert after["eval_loss"] < 0.7 * before["eval_loss"]
 
