@@ -16,6 +16,7 @@ _STEPS_AT_A_TIME = 1024
 _LIKELY, _LIKELY_STEPS = 0.5, 3
 # Silero misses quiet speech. So it gets each step with the loudest of the last two seconds raised to this level.
 _LEVEL, _LEVEL_STEPS, _MOST_GAIN = 0.03, 64, 1000
+_MUTE_LEVEL, _MUTE_STEPS = 1e-5, 8
 
 
 class Step(NamedTuple):
@@ -42,8 +43,30 @@ class SpeechMeter:
         levels = np.sqrt(np.einsum("ij,ij->i", centred, centred) / np.float32(CONTEXT + STEP))
         self._before, self._levels = block[-CONTEXT:].copy(), np.concatenate([self._levels[1 - _LEVEL_STEPS :], levels])
         gains = _LEVEL / sliding_window_view(self._levels, _LEVEL_STEPS).max(1).clip(_LEVEL / _MOST_GAIN, _LEVEL)
-        probabilities, self._state = silero()(torch.from_numpy(rows * gains[:, None]).float(), self._state)
+        return self._measure(torch.from_numpy(rows * gains[:, None]).float(), levels)
+
+    def _measure(self, rows: torch.Tensor, levels: Waveform) -> list[float]:
+        probabilities, self._state = silero()(rows, self._state)
         return probabilities.tolist()
+
+
+class LiveMeter(SpeechMeter):
+    """A muted line sends zeros. After a second of those Silero misses short words, so it then begins afresh."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._mute = 0
+
+    def _measure(self, rows: torch.Tensor, levels: Waveform) -> list[float]:
+        found, first = list[float](), 0
+        for end, level in enumerate(levels.tolist(), 1):
+            self._mute = (self._mute + 1) * (level < _MUTE_LEVEL)
+            if self._mute == _MUTE_STEPS or end == len(rows):
+                found += super()._measure(rows[first:end], levels[first:end])
+                first = end
+            if self._mute == _MUTE_STEPS:
+                self._mute, self._state = 0, None
+        return found
 
 
 class Judge:

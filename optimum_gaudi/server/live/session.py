@@ -8,7 +8,7 @@ from ...data.audio.waveforms import Waveform
 from ...inference.engine.core import Engine
 from ...inference.pipelines.base import Recognizer
 from ...inference.segmenters.turns import Began, Piece, Turns
-from ...inference.segmenters.vad import SpeechMeter
+from ...inference.segmenters.vad import LiveMeter
 from ...models.silero import RATE, STEP
 from ...workers.pool import WorkerError
 from ..errors import APIError
@@ -34,7 +34,7 @@ class Session:
         self._for_drafts: tuple[Any, Recognizer] | None = None
         self._texts = Texts(connection, engine, metrics, settings.delta_seconds)
         self._turns = Turns(pipeline.longest_chunk * RATE // pipeline.sampling_rate, pipeline.options.vad)
-        self._config, self._meter = Config(), SpeechMeter()
+        self._config, self._meter = Config(), LiveMeter()
         self._decoder, self._undecoded = FrameDecoder(self._config.format), b""
         self._item, self._has_begun = Item(), False
         self._previous: str | None = None
@@ -194,5 +194,5 @@ class Session:
         return self._for_drafts[1]
 
 
-def _measured(meter: SpeechMeter, block: Waveform) -> tuple[list[float], SpeechMeter]:
+def _measured(meter: LiveMeter, block: Waveform) -> tuple[list[float], LiveMeter]:
     return meter.probabilities(block), meter
