@@ -111,7 +111,7 @@ class Session:
 
 @contextmanager
 def live(client, model="gpt-4o-transcribe", **fields):
-    options = {"extra_query": {"intent": "transcription"}, "websocket_connection_options": {"ping_timeout": None}}
+    options = {"extra_query": {"intent": "transcription"}, "websocket_connection_options": {"ping_interval": None}}
     with client.openai.realtime.connect(model=model, **options) as connection:
         (session := Session(connection)).wait("created")
         if fields:
