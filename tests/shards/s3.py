@@ -40,6 +40,7 @@ class S3:
         """With a new bucket, at `url`."""
         for name, value in self.environment.items():
             monkeypatch.setenv(name, value)
+        fsspec.get_filesystem_class("s3").clear_instance_cache()  # One may still point to another folder's server.
         self.delay, self.requests, self.fault = 0, [], lambda method, path: None
         self.files, self.url = fsspec.filesystem("s3", use_listings_cache=False), f"s3://b{uuid.uuid4().hex}"
         self.files.mkdir(self.url)
