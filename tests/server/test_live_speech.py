@@ -53,9 +53,9 @@ def every_core(_):
 
 def test_a_stream_of_clips_scores_as_they_do_one_by_one(speech, served):
     (paths, said), (name, options) = clips(speech / "librispeech"), served.model
-    # A CTC model loses by turns that end within a sentence, as the default of half a second makes them.
+    # The small models lose by turns that end within a sentence, as the default of half a second makes them.
     with live(
-        served, turn_detection={"type": "server_vad", "silence_duration_ms": 1000 if name == REAL_MODEL else 500}
+        served, turn_detection={"type": "server_vad", "silence_duration_ms": 500 if name == MODELS["tdt"][0] else 1000}
     ) as session:
         session.send(b"".join(pcm(each) + pause(1) for each in read_all(paths)), SIZES)
         streamed = wer(said, session.texts(600))
@@ -81,8 +81,8 @@ def test_at_a_speakers_pace_deltas_come_often_and_are_nearly_as_good(speech, ser
 @pytest.mark.parametrize("detection", [{"type": "server_vad"}, None], ids=["detected", "committed"])
 @pytest.mark.parametrize("folder", ["noise", "music"])
 def test_noise_and_music_give_no_text(speech, served, detection, folder, request):
-    if (served.model[0], folder) == (REAL_MODEL, "music"):
-        request.applymarker(pytest.mark.xfail(reason="it spells what Silero takes for a voice", strict=True))
+    if folder == "music" and (served.model[0] == REAL_MODEL or (detection and served.model == MODELS["tdt"])):
+        request.applymarker(pytest.mark.xfail(reason="it writes what Silero takes for a voice", strict=True))
     for path in sorted((speech / folder).iterdir()):
         with live(served, turn_detection=detection) as session:
             session.send(pcm(audio_of(path)) + pause(1), [48_000])

@@ -111,7 +111,8 @@ class HpuBackend(Backend):
         limit = torch._dynamo.config.accumulated_cache_size_limit
 
         def run(*args: Any) -> Any:
-            with torch._dynamo.config.patch(cache_size_limit=limit):
+            # It would also stop at any mention of an LSTM, of which a transducer only reads the weights.
+            with torch._dynamo.config.patch(cache_size_limit=limit, allow_rnn=True):
                 return compiled(*args)
 
         return run

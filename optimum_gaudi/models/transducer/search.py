@@ -52,7 +52,7 @@ class Search:
         return slots + 1
 
     def load(self, table: Tensor, starts: Tensor, arcs: Tensor) -> Tensor:
-        assert self._tables
+        assert self._tables is not None
         self._tables.load(table, starts, arcs)
         return table + 1
 
@@ -73,7 +73,8 @@ class Search:
             text = logits[:, : config.vocab_size]
             token, is_busy = text.argmax(-1).int(), position < length
             writes = is_busy & (token != config.blank_token_id)
-            if self.boosts and self._tables:  # The model alone decides whether to write, and for how long.
+            # The model alone decides whether to write, and for how long.
+            if self.boosts and self._tables is not None:
                 boosted, following = self._tables.choose(torch.where(self._is_blank, -1e30, text), table, node)
                 token, node = torch.where(writes, boosted, token), torch.where(writes, following, node)
             advance = torch.zeros_like(position)
