@@ -35,7 +35,7 @@ def test_finetuning_steps_never_touch_the_host_and_have_the_cpus_losses(kind, tm
     corpus = write_corpus(tmp_path / "data", ["a", "bb", "ccc d", "d a cab dab abcd"] * 3, test_clips=4)
     model = write_transducer(tmp_path / "model", kind, encoder={"subsampling_factor": 4})
     flags = {"max_steps": 4, "max_graphs": 1, "save_strategy": "no", "logging_steps": 4, "mask_time_prob": 0}
-    results = finetune(model, corpus, tmp_path / "card", "hpu", **flags | ({} if is_lazy() else UNGRAPHED))
+    results = finetune(model, corpus, tmp_path / "card", "hpu", **flags)
     assert not any(
         step[name] for step in steps[:4] for name in ("host_read", "host_draw", "mask_write", "fallback", GRAPH)
     )
