@@ -121,7 +121,8 @@ def test_speech_without_a_pause_is_cut_where_it_is_quietest(server, transcriber)
         assert session.texts() == texts_of(transcriber, content, spans := session.spans())
         assert len(spans) == 2 and 25_000 <= spans[0][1] == spans[1][0] <= 25_200
     with live(server, turn_detection=None) as session:  # A client that commits waits for one transcript.
-        session.send(content := voice(35, 1) + quiet + voice(20, 2), [48_000])
+        content = voice(35, 1) + quiet + voice(20, 2)
+        session.send(content, [len(content)])  # A recording in one message gets no drafts, however fast the machine.
         session.commit()
         (text,) = session.texts()
         assert session.deltas() == [text] and session.of("completed")[0].usage.seconds == 55.2
