@@ -143,10 +143,11 @@ def _cast(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tens
 
 def _convolution(weight: Tensor, bias: Tensor | None, gelu: bool, stride: int, padding: int, groups: int) -> Kernel:
     taps, is_matmul = weight.shape[2], (padding, groups) == (0, 1)
-    if weight.dtype == torch.float32 and not onednn.beats_blas():
-        if is_matmul and taps == stride == 1:  # One product for all rows.
-            multiply = blas.linear(weight[:, :, 0], bias, gelu)
-            return lambda hidden: multiply(hidden.mT).mT
+    uses_blas = weight.dtype == torch.float32 and not onednn.beats_blas()
+    if is_matmul and taps == stride == 1:  # oneDNN's convolution would lay out these weights anew for most lengths.
+        multiply = (blas if uses_blas else onednn).linear(weight[:, :, 0], bias, gelu)
+        return lambda hidden: multiply(hidden.mT).mT
+    if uses_blas:
         if is_matmul:
             return blas.conv1d(weight, bias, gelu, stride)
         if taps >= blas.FEWEST_TAPS_FOR_FFT and stride == 1:

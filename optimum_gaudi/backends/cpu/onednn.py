@@ -16,6 +16,9 @@ from .frames import as_image, padded_frames
 _OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_convolution_pointwise", "_reorder_convolution_weight")
 # Only hints for the layout; any size runs.
 _TYPICAL_ROWS = 256
+# With channels that do not fill its blocks, oneDNN has another layout for a short input. Getting there from the usual one
+# takes a hundred times as long as the convolution, and from the plain weights it does not.
+_BLOCK, _FEWEST_FRAMES = 64, 128
 _GELU, _NOTHING = ("gelu", [], "none"), ("none", [], "")  # type: ignore[var-annotated]
 
 
@@ -57,6 +60,8 @@ def conv1d(weight: Tensor, bias: Tensor | None, gelu: bool, stride: int, padding
     def convolve(hidden: Tensor) -> Tensor:
         nonlocal packed
         image = as_image(padded_frames(hidden, padding))  # The kernel is half as fast again where it need not pad.
+        if weight.shape[1] % _BLOCK and image.shape[3] < _FEWEST_FRAMES:
+            return torch.ops.mkldnn._convolution_pointwise(image, weight[:, :, None], bias, *geometry, *after)[:, :, 0]
         if packed is None:  # The best layout depends on the input.
             packed = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None], *geometry, image.shape)
         return torch.ops.mkldnn._convolution_pointwise(image, packed, bias, *geometry, *after)[:, :, 0]
