@@ -16,11 +16,11 @@ def is_hooked(module: Any) -> bool:
 
 
 def is_plain(layer: Any) -> bool:
-    """Whether it is a linear layer or a convolution, and no more. LoRA, hooks and quantised weights need the call."""
+    """Whether it is a linear layer, convolution or LSTM, and no more. LoRA, hooks and quantised weights are more."""
     if type(layer).forward is nn.Conv1d.forward:
         if layer.padding_mode != "zeros" or isinstance(layer.padding, str) or layer.dilation != (1,):
             return False
-    elif type(layer).forward is not nn.Linear.forward:
+    elif type(layer).forward not in (nn.Linear.forward, nn.LSTM.forward):
         return False
     ordinary = all(map(_is_ordinary, layer.parameters()))
     return ordinary and not is_hooked(layer) and "forward" not in vars(layer)

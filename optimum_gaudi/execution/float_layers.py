@@ -1,5 +1,6 @@
 """Heavy layers for inference in floating point: the device's faster kernel, where it has one."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,6 +30,17 @@ class FloatLayers:
     def describe(self) -> str:
         """What the log adds to the name of a narrow precision."""
         return ""
+
+
+def swap_light_layer(layer: Any) -> nn.Module | None:
+    """It keeps the dtype of its weights. An LSTM gets `products`: per layer, with the input and with the state."""
+    dtype, kernels = (weight := next(layer.parameters())).dtype, backend_of(weight).kernels
+    if not isinstance(layer, nn.LSTM):
+        return FloatLayers().swap_layer("", layer, False, dtype)
+    swapped, lstm = shallow_copy(layer), layer.all_weights
+    parts = [[SimpleNamespace(weight=each[side], bias=each[side + 2]) for side in (0, 1)] for each in lstm]
+    swapped.products = [[kernels.for_inference(part, False, dtype) for part in pair] for pair in parts]
+    return swapped if all(map(all, swapped.products)) else None
 
 
 def with_kernel(layer: nn.Module, kernel: Kernel, dtype: torch.dtype) -> nn.Module:

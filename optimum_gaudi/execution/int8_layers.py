@@ -15,11 +15,11 @@ from .float_layers import FloatLayers, shallow_copy
 from .preparation import heavy_layers
 
 _LEAST_OF_GELU, _LEAST_GAIN = -0.17, 0.01
-_WINDOWS_PER_PASS = _MOST_DISTANCES = 1024
+_WINDOWS_PER_PASS = 1024
 
 
 class Int8Layers(FloatLayers):
-    """A GELU's output stays in fp32 for the next layer, its only reader, which rounds it in place."""
+    """An activation's output stays in fp32 for the next layer, its only reader, which rounds a GELU's in place."""
 
     precision = "int8"
     magnifies_rounding = True
@@ -28,8 +28,8 @@ class Int8Layers(FloatLayers):
         self._largest_pair = int8.largest_pair() or 0
         few = model.layers_with_few_rows() if isinstance(model, StaticHead) else []
         self._few_rows = weakref.WeakSet[nn.Module](few if few and int8.prefers_fbgemm() else ())
-        tabled = (getattr(module, name) for module in ported_modules(model) for name in module.distance_layers)
-        self._of_distances = weakref.WeakSet[nn.Module](tabled)
+        activated = (getattr(x, name) for x in ported_modules(model) for name, after in x.heavy_layers if after)
+        self._activated = weakref.WeakSet[nn.Module](activated)
         first = takewhile(lambda pair: isinstance(pair[1], nn.Conv1d), heavy_layers(model))
         self._last_convolution = next((name for name, each in reversed([*first]) if _is_matmul(each)), "")
         """Of those at the model's input."""
@@ -40,8 +40,7 @@ class Int8Layers(FloatLayers):
     def swap_layer(self, name: str, layer: Any, gelu: bool, dtype: torch.dtype) -> nn.Module | None:
         swapped = shallow_copy(layer)
         if isinstance(layer, nn.Linear):
-            multiply = self._linear(layer, gelu, dtype)
-            swapped.forward = _remembering(multiply) if layer in self._of_distances else multiply
+            swapped.forward = self._linear(layer, gelu, torch.float32 if layer in self._activated else dtype)
         elif layer.kernel_size == layer.stride == (1,) and not gelu and _is_matmul(layer):
             multiply = self._linear(layer, gelu, dtype)
             swapped.forward = lambda hidden: multiply(hidden.mT).mT
@@ -78,8 +77,8 @@ class Int8Layers(FloatLayers):
     def _frames(self, hidden: Tensor) -> int8.Frames:
         source, frames = self._latest
         if source() is not hidden:
-            rows = hidden.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-            frames = int8.symmetric(rows, rows)
+            rows = hidden.float().contiguous()
+            frames = int8.symmetric(rows, torch.empty_like(rows) if rows is hidden else rows)
             self._latest = weakref.ref(hidden), frames
         return frames or int8.asymmetric(hidden, _LEAST_OF_GELU, hidden.amax(-1, True), hidden)
 
@@ -116,21 +115,6 @@ class Int8Layers(FloatLayers):
             with torch.inference_mode(False):
                 self._buffers[name] = torch.empty(shape.numel(), dtype=torch.float32, device="cpu")
         return self._buffers[name][: shape.numel()].view(shape)
-
-
-def _remembering(multiply: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Keeps the widest table of distances. Its rows are computed each by itself, so its middle is any narrower one."""
-    widest = torch.empty(1, 0, device="cpu")
-
-    def table(positions: Tensor) -> Tensor:
-        nonlocal widest
-        if (spare := (known := widest).shape[1] - positions.shape[1]) >= 0:
-            return known[:, spare // 2 : spare // 2 + positions.shape[1]]
-        if (found := multiply(positions)).shape[1] <= _MOST_DISTANCES:
-            widest = found
-        return found
-
-    return table
 
 
 def _is_matmul(layer: Any) -> bool:

@@ -1,18 +1,20 @@
 """The one step that makes a model fast for inference: a copy of it in which the heavy layers are swapped."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ..backends import backend_of
 from ..backends.layers import is_gelu, is_hooked, is_plain
 from ..errors import UsageError
 from ..models.attention import MultiHead
 from ..models.port import Ported
-from .float_layers import FloatLayers, shallow_copy
+from .float_layers import FloatLayers, shallow_copy, swap_light_layer
 
-_SAMPLED_VALUES = 61
+_SAMPLED_VALUES, _MOST_DISTANCES = 61, 1024
 
 
 class Preparation:
@@ -40,8 +42,13 @@ class Preparation:
                 changes[name] = new
         for name, activation in module.heavy_layers if isinstance(module, Ported) else ():
             gelu, layer = activation is not None and is_gelu(getattr(module, activation)), getattr(module, name)
-            if is_plain(layer) and (found := self._swapped(_join(path, name), layer, gelu, dtype, earlier)):
+            swap = partial(self._swap_heavy, _join(path, name), layer, gelu, dtype, name in module.distance_layers)
+            if is_plain(layer) and (found := self._swapped(layer, swap, (gelu, dtype), earlier)):
                 changes |= {name: found, activation: nn.Identity()} if gelu else {name: found}
+        for name in module.light_layers if isinstance(module, Ported) else ():
+            layer = getattr(module, name)
+            if is_plain(layer) and (found := self._swapped(layer, partial(swap_light_layer, layer), (), earlier)):
+                changes[name] = found
         attention = self._swaps.swap_attention(attention_name(path)) if isinstance(module, MultiHead) else None
         if not (changes or attention):
             return module
@@ -51,17 +58,38 @@ class Preparation:
             copy.attention_kernel = attention
         return copy
 
+    def _swap_heavy(self, name: str, layer: Any, gelu: bool, dtype: torch.dtype, of_distances: bool) -> Any:
+        swapped: Any = self._swaps.swap_layer(name, layer, gelu, dtype)
+        if swapped and of_distances and backend_of(layer.weight).is_synchronous:  # A card's graphs hold no such table.
+            swapped.forward = _remembering(swapped.forward)
+        return swapped
+
     def _swapped(
-        self, name: str, layer: nn.Module, gelu: bool, dtype: torch.dtype, earlier: dict[nn.Module, Any]
+        self, layer: nn.Module, swap: Callable[[], nn.Module | None], settings: Any, earlier: dict[nn.Module, Any]
     ) -> nn.Module | None:
         state, found = earlier.pop(layer, (None, None))
-        if found is None or state != (gelu, dtype, _state_of(layer)):
+        if found is None or state != (settings, _state_of(layer)):
             found = None  # Its memory goes first.
-            if (found := self._swaps.swap_layer(name, layer, gelu, dtype)) is None:
+            if (found := swap()) is None:
                 return None
-            state = gelu, dtype, _state_of(layer)
+            state = settings, _state_of(layer)
         self.layers[layer] = state, found
         return found
+
+
+def _remembering(multiply: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Keeps the widest table of distances. Its rows are computed each by itself, so its middle is any narrower one."""
+    widest = torch.empty(1, 0, device="cpu")
+
+    def table(positions: Tensor) -> Tensor:
+        nonlocal widest
+        if (spare := (known := widest).shape[1] - positions.shape[1]) >= 0:
+            return known[:, spare // 2 : spare // 2 + positions.shape[1]]
+        if (found := multiply(positions)).shape[1] <= _MOST_DISTANCES:
+            widest = found
+        return found
+
+    return table
 
 
 def _refuse_wrapped_layers(model: Any, precision: str) -> None:

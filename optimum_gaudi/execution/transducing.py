@@ -36,12 +36,14 @@ class Walk:
 
 
 class Walks(Stepper):
-    def __init__(self, runner: Runner, slots: int, frames: int, counts: Counts, takes_hotwords: bool = True) -> None:
-        """For clips of up to so many `frames`."""
+    def __init__(
+        self, runner: Runner, model: Any, slots: int, frames: int, counts: Counts, takes_hotwords: bool = True
+    ) -> None:
+        """For the runner's `model` or its prepared copy, and clips of up to so many `frames`."""
         is_quick_to_read = runner.backend.is_synchronous and not runner.plan.is_static
-        self._history, model = _STEPS_PER_READ_ON_A_CPU if is_quick_to_read else STEPS_PER_READ, runner.model
+        self._history = _STEPS_PER_READ_ON_A_CPU if is_quick_to_read else STEPS_PER_READ
         settings = slots, frames, self._history, takes_hotwords, runner.plan.is_static
-        key = *settings, model.config.max_symbols_per_step, model.durations
+        key = *settings, model is runner.model, model.config.max_symbols_per_step, model.durations
         super().__init__(runner, key, lambda: model.search(model, *settings), model.search.GRAPHS, counts)
         self._size, self.busy = slots, dict[int, Walk]()
         self._unread: tuple[Callable[[], list[Tensor]], dict[int, Walk]] | None = None

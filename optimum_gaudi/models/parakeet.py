@@ -24,6 +24,7 @@ from .wav2vec2.backbone import AudioModel
 
 # In older releases the encoder's output has no mask.
 _MaskedOutput = getattr(stock, "ParakeetEncoderModelOutput", None)
+_POSITIONS_PER_PASS = 64
 
 
 class ParakeetFrontend(FilterBankFrontend):
@@ -68,6 +69,8 @@ def _unchanged(_: Any, hidden: Tensor) -> Tensor:
 
 
 class _Subsampling(Ported):
+    light_layers = ("linear",)
+
     def adopt_children(self) -> None:
         guard_one_channel_convolutions(self)  # type: ignore[arg-type]
 
@@ -76,6 +79,7 @@ class _Subsampling(Ported):
         features = input_features[:, None].to(self.linear.weight.dtype)
         strided = [layer for layer in self.layers if _is_strided(layer)]
         if (piece := self._positions_per_pass(features)) and self.stride == 2 and self.kernel_size == 3:
+            features = features[:, 0, :, :, None].permute(0, 3, 1, 2)  # Every layer then keeps its channels last.
             rows = zip(features.split(1), [None] * len(features) if lengths is None else lengths.split(1), strict=True)
             hidden = torch.cat([self._in_pieces(row, length, 2 ** len(strided), piece) for row, length in rows])
         else:
@@ -100,7 +104,7 @@ class _Subsampling(Ported):
             return None
         learns = torch.is_grad_enabled() and any(each.requires_grad for each in (features, *self.layers.parameters()))
         frames = None if learns else backend_of(features).kernels.frames_per_pass(features.dtype)
-        return frames and 2 * frames
+        return frames and min(frames, _POSITIONS_PER_PASS)
 
     def _in_pieces(self, row: Tensor, length: Tensor | None, factor: int, piece: int) -> Tensor:
         """The same result. A frame reaches back into the one before it, and no further."""

@@ -8,7 +8,7 @@ from transformers.models.parakeet import modeling_parakeet as stock
 from . import parakeet
 from .port import build_port
 from .transducer.head import TransducerHead
-from .transducer.predictor import Predictor
+from .transducer.predictor import Joint, Predictor
 
 
 def _stock(part: str) -> Any:
@@ -28,6 +28,7 @@ class TdtFrontend(parakeet.ParakeetFrontend):
 
 class ParakeetTransducer(parakeet.ParakeetHead, TransducerHead):
     output_class = _stock("Output")
+    light_layers = ("encoder_projector",)
 
     def layers_with_few_rows(self) -> list[nn.Module]:
         """A clip has 12.5 frames a second."""
@@ -35,7 +36,7 @@ class ParakeetTransducer(parakeet.ParakeetHead, TransducerHead):
 
 
 PORT = build_port(
-    {stock.ParakeetForTDT: ParakeetTransducer, _stock("Decoder"): Predictor},
+    {stock.ParakeetForTDT: ParakeetTransducer, _stock("Decoder"): Predictor, stock.ParakeetTDTJointNetwork: Joint},
     TdtFrontend,
     __name__,
     beside=parakeet.PORT,

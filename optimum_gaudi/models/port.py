@@ -49,6 +49,8 @@ class Ported:
     kernel_options: KernelOptions = KernelOptions()
     heavy_layers: tuple[tuple[str, str | None], ...] = ()
     """The children that preparing for inference may swap, each with the activation that alone reads its output."""
+    light_layers: tuple[str, ...] = ()
+    """The linear layers and LSTMs among its children that may get a faster kernel, but never a narrower precision."""
     distance_layers: tuple[str, ...] = ()
     """The heavy layers whose input `[1, 2T, C]` is always the middle of one table, whatever the audio."""
 

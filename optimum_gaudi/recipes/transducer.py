@@ -97,9 +97,10 @@ class TransducerRecipe(Recipe):
                 yield Finding(clip, "too short for their transcript", f"It has {frames} frames for {len(ids)} tokens.")
 
     def read(self, outputs: Any, batch: Mapping[str, Tensor]) -> list[str]:
-        assert self.device.runner
+        runner = self.device.runner
+        assert runner
         encoded, blank = outputs[-1], self.model.config.blank_token_id
-        decoder = Walks(self.device.runner, len(encoded), encoded.shape[1], Counts(), takes_hotwords=False)
+        decoder = Walks(runner, runner.model, len(encoded), encoded.shape[1], Counts(), takes_hotwords=False)
         paths = decoder.complete(encoded, list(map(Walk, self.model.frames_in(batch).tolist())))
         rows = ([id for id in path[:, TOKEN].astype(int).tolist() if id != blank] for path in paths)
         return [self._encoder.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in rows]

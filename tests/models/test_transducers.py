@@ -7,7 +7,9 @@ import torch
 import transformers
 
 from optimum_gaudi import adapt_transformers_to_gaudi, restore_transformers
+from optimum_gaudi.backends.cpu import backend, onednn
 from optimum_gaudi.errors import UsageError
+from optimum_gaudi.execution.preparation import Preparation
 from optimum_gaudi.models import registry
 from optimum_gaudi.models.port import Ported
 from optimum_gaudi.ops.transducer import transducer_loss
@@ -96,3 +98,20 @@ def test_an_older_release_names_the_one_that_is_needed(name, release, monkeypatc
     monkeypatch.delitem(registry.PORTS, name, raising=False)
     with pytest.raises(UsageError, match=f"Install transformers {release} or later"):
         registry.check_model_type(name, "M", None)
+
+
+@needs_transducers
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_the_copy_for_inference_follows_the_weights_at_any_length(kind, monkeypatch):
+    monkeypatch.setattr(backend, "_processor", lambda: {"vendor_id": "AuthenticAMD"})
+    monkeypatch.setattr(onednn, "beats_blas", lambda: True)
+    (stock, ours), preparation, clips = transducer_pair(kind, bins=16), Preparation(), list(alone(batch()))
+    for _ in range(2):
+        copy = preparation(ours, torch.float32)
+        assert (copy.decoder.lstm is not ours.decoder.lstm) == onednn.has(torch.float32)
+        for clip, _ in (clips[1], clips[0], clips[2]):
+            assert_close(copy(**clip).logits, stock(**clip).logits)
+        for parameter in stock.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.02)
+        ours.load_state_dict(stock.state_dict())

@@ -16,8 +16,8 @@ from .frames import as_image, padded_frames
 _OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_convolution_pointwise", "_reorder_convolution_weight")
 # Only hints for the layout; any size runs.
 _TYPICAL_ROWS = 256
-# With channels that do not fill its blocks, oneDNN has another layout for a short input. Getting there from the usual one
-# takes a hundred times as long as the convolution, and from the plain weights it does not.
+# With channels that do not fill its blocks, oneDNN has another layout for a short input. Getting there from the usual
+# one takes a hundred times as long as the convolution, and from the plain weights it does not.
 _BLOCK, _FEWEST_FRAMES = 64, 128
 _GELU, _NOTHING = ("gelu", [], "none"), ("none", [], "")  # type: ignore[var-annotated]
 

@@ -52,13 +52,13 @@ class StagedBatcher(RowBatcher):
 
     def warm_up(self, shapes: Iterable[Shape], is_online: bool) -> None:
         self.drain()  # The chunks of a generator that its caller has left suspended.
-        self._runner.prepare()
+        model = self._runner.prepare()
         self._batch_seconds = max(self._runner.backend.batch_seconds, 0 if is_online else _LEAST_BATCH_SECONDS)
         shapes = {*shapes, *self._shapes}
         # Twice the longest chunk is more than any shape for it, so that a later call needs no other state.
         frames = self._frontend.count_frames([max(self.longest * (1 + self._is_static), 1)])[0] + 1
         with explained_if_out_of_memory(OUT_OF_MEMORY):
-            self.walks = Walks(self._runner, _BATCHES_IN_SLOTS * self._rows, frames, self.usage.counts)
+            self.walks = Walks(self._runner, model, _BATCHES_IN_SLOTS * self._rows, frames, self.usage.counts)
         if self._is_static and self.walks.state is not self._rehearsed:
             self._shapes, self._rehearsed = set(), self.walks.state
         super().warm_up(shapes, is_online)

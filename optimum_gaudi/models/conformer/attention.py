@@ -87,7 +87,7 @@ class Attention(MultiHead):
 
 def _bias(query: Tensor, table: Tensor, attended: Tensor | None) -> Tensor:
     """`[B, H, T, T]`: each query times the row of `table` `[..., 2T, D]` for its distance from each key."""
-    frames, scores = query.shape[2], query @ table.transpose(-1, -2)
+    frames, scores = query.shape[2], query.contiguous() @ table.contiguous().transpose(-1, -2)
     # Read in rows that are one shorter, each query's scores begin one distance earlier than the last one's.
     bias = scores.flatten(2)[:, :, frames - 1 : -1].unflatten(2, (frames, -1))[..., :frames]
     return bias if attended is None else additive_mask(attended, bias)
