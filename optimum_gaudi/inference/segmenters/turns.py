@@ -64,6 +64,14 @@ class Turns:
         return self._speech
 
     @property
+    def may_end_soon(self) -> bool:
+        """Whether a pause has begun that will end the turn within half a second, if it lasts."""
+        if not (self._speech and self.detection):
+            return False
+        pause = self.end - self._speech[1]
+        return pause > 0.15 * RATE and self.detection.silence - pause < RATE // 2
+
+    @property
     def start(self) -> int:
         return max(self._start, self._steps[0].start if self._steps else self._judged)
 

@@ -130,7 +130,8 @@ class Session:
 
     async def _append(self, content: bytes, arrived: float, fewest_steps: int = _FEWEST_STEPS) -> None:
         pace, content, self._undecoded = self._decoder.bytes_per_second, self._undecoded + content, b""
-        if len(content) < fewest_steps * STEP * pace // RATE:  # Each call to a worker costs more than a step does.
+        # Each call to a worker costs more than a step does.
+        if len(content) < fewest_steps * STEP * pace // RATE and not self._turns.may_end_soon:
             self._undecoded = content
             return
         caught_up, self._arrived = _FASTEST_SPEAKER * (arrived - self._arrived), arrived

@@ -95,7 +95,7 @@ class Texts:
             return
         is_pause = end - last >= _PAUSE_SECONDS * RATE
         # The turn may be about to end, and its transcript would wait for the draft.
-        if last < self._drafted_until - _PAUSE_SECONDS * RATE or _may_end_soon(turns):
+        if last < self._drafted_until - _PAUSE_SECONDS * RATE or turns.may_end_soon:
             return
         item.drafts = drafts = item.drafts or Drafts(max(turns.start, first - RATE // 2) / RATE, item.told)
         start, stop = (round(each * RATE) for each in drafts.window(end / RATE))
@@ -161,9 +161,3 @@ class Texts:
             usage={"type": "duration", "seconds": round(sum(each.duration for each in parts), 3)},
             **({"languages": [{"code": code} for code in codes]} if codes else {}),
         )
-
-
-def _may_end_soon(turns: Turns) -> bool:
-    assert turns.speech
-    pause, silence = turns.end - turns.speech[1], turns.detection.silence if turns.detection else None
-    return silence is not None and pause > 0.15 * RATE and silence - pause < RATE // 2
