@@ -1,8 +1,9 @@
 """What a stream costs: its start by the corpus's size, a resume by the step, and its steps beside planned ones.
 
-Usage: python benchmarks/streams.py TINY_CTC_MODEL [--clips 1000000] [--steps 10000]
+Usage: python benchmarks/streams.py TINY_CTC_MODEL [--clips 1000000] [--steps 10000] [--speech CORPUS]
 
-The corpora are links to ten tar shards of noise. Linux only.
+The corpora are links to ten tar shards of noise, in clips of under a second. With --speech, only the rate of steps is
+measured, on that corpus's files and on tars of them. Linux only.
 """
 
 import argparse
@@ -19,6 +20,8 @@ from typing import Any
 
 import numpy as np
 import soundfile
+
+from optimum_gaudi.data.corpora.corpus import Corpus, ReadOptions
 
 PER_SHARD, DISTINCT = 1000, 10
 # It runs the command, and notes from the first step on what the process has used.
@@ -50,6 +53,25 @@ print(json.dumps(notes | {"megabytes": peak}))
 """
 
 
+def add_clip(archive: tarfile.TarFile, file: Path, text: str) -> None:
+    archive.add(file, file.name)
+    (member := tarfile.TarInfo(f"{file.stem}.txt")).size = len(text.encode())
+    archive.addfile(member, io.BytesIO(text.encode()))
+
+
+def write_speech(corpus: str, folder: Path) -> tuple[Path, Path]:
+    """A manifest of its files, and tars of the same clips."""
+    clips = list[Any](Corpus.open(corpus, ReadOptions()).select())
+    (tars := folder / "tars").mkdir()
+    for number in range(DISTINCT):
+        with tarfile.open(tars / f"{number}.tar", "w", dereference=True) as archive:
+            for clip in clips[number::DISTINCT]:
+                add_clip(archive, Path(clip.audio), clip.text)
+    rows = ({"audio_filepath": os.path.abspath(x.audio), "duration": x.duration, "text": x.text} for x in clips)
+    (files := folder / "files.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return files, tars
+
+
 def write_sources(folder: Path) -> list[list[dict[str, Any]]]:
     """The shards, and their clips as files too."""
     random, shards = np.random.default_rng(0), []
@@ -62,9 +84,7 @@ def write_sources(folder: Path) -> list[list[dict[str, Any]]]:
                     "".join(random.choice([*"ABCD"], 3)),
                 )
                 soundfile.write(folder / f"{name}.wav", samples, 16_000)
-                archive.add(folder / f"{name}.wav", f"{name}.wav")
-                (member := tarfile.TarInfo(f"{name}.txt")).size = len(text)
-                archive.addfile(member, io.BytesIO(text.encode()))
+                add_clip(archive, folder / f"{name}.wav", text)
                 rows.append({"audio_filepath": f"{name}.wav", "duration": len(samples) / 16_000, "text": text})
     (folder / "files.jsonl").write_text("".join(json.dumps(row) + "\n" for rows in shards for row in rows))
     return shards
@@ -85,6 +105,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--clips", type=int, default=1_000_000)
     parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument("--speech")
     options = parser.parse_args()
 
     def run(corpus: Path, output: Path, *flags: object) -> dict[str, Any]:
@@ -94,7 +115,19 @@ def main() -> None:
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout.splitlines()[-1]) | json.loads((output / "all_results.json").read_text())
 
+    def compare(files: Path, tars: Path, steps: int) -> None:
+        for _ in range(3):
+            flags = "--max_steps", steps, "--save_strategy", "no"
+            rates = [run(corpus, Path(scratch, f"rate{time.time_ns()}"), *flags) for corpus in (files, tars)]
+            planned, streamed = (each["train_audio_seconds_per_second"] for each in rates)
+            print(
+                f"Audio seconds per second: planned {planned:.0f}, streamed {streamed:.0f} ({streamed / planned:.2f})"
+            )
+
     with tempfile.TemporaryDirectory() as scratch:
+        if options.speech:
+            compare(*write_speech(options.speech, Path(scratch)), 100)
+            return
         (sources := Path(scratch, "sources")).mkdir()
         shards, corpora = write_sources(sources), {}
         for has_manifest in (False, True):
@@ -111,15 +144,7 @@ def main() -> None:
             run(large, output := Path(scratch, f"resumed{steps}"), *flags, "--max_steps", steps)
             read = run(large, output, *flags, "--max_steps", steps + 20)["bytes"]
             print(f"Resuming at step {steps:,} for 20 more reads {read / 2**20:.0f} MB of audio")
-        for _ in range(2):
-            rates = [
-                run(corpus, Path(scratch, f"rate{time.time_ns()}"), "--max_steps", 750, "--save_strategy", "no")
-                for corpus in (sources / "files.jsonl", small)
-            ]
-            planned, streamed = (each["train_audio_seconds_per_second"] for each in rates)
-            print(
-                f"Audio seconds per second: planned {planned:.0f}, streamed {streamed:.0f} ({streamed / planned:.2f})"
-            )
+        compare(sources / "files.jsonl", small, 750)
 
 
 if __name__ == "__main__":
