@@ -68,6 +68,11 @@ async def crowd(url: str, recordings: list[Any]) -> list[dict[str, Any]]:
     return [turn for turns in await asyncio.gather(*(talk(url, each) for each in recordings)) for turn in turns]
 
 
+def longest_wait(turn: dict[str, Any]) -> float:
+    first, last = turn["start"] + PREFIX, turn["end"] - SILENCE
+    return float(np.diff(np.clip([first, *turn["deltas"], last], first, last)).max())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     for name in ("corpus", "model"):
@@ -95,6 +100,7 @@ def main() -> None:
                 firsts = [turn["deltas"][0] - turn["start"] - PREFIX for turn in turns if turn["deltas"]]
                 waits = np.array([turn["text"] - turn["end"] for turn in turns])
                 print(f"{len(turns)} turns: first delta after {np.median(firsts):.2f} s, at most {max(firsts):.2f}")
+                print(f"Speech goes without a delta for at most {max(map(longest_wait, turns)):.2f} s")
                 print(f"The text takes {waits.mean():.2f} s, {waits.sum() / sum(direct[1:]):.2f} times a direct call")
             for count in options.sessions:
                 turns = asyncio.run(crowd(url, list(map(recording, range(count)))))
