@@ -100,6 +100,7 @@ def test_a_model_without_a_port_or_with_broken_weights(refused, command, tmp_pat
     refused(command("transcribe", model=model), "a bert model", "wav2vec2")
 
 
+@pytest.mark.slow
 def test_an_unknown_model_in_a_real_process(command):
     words = [sys.executable, "-m", "optimum_gaudi", *command("finetune", model="nobody/no-such-model")]
     result = subprocess.run(words, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)

@@ -213,6 +213,7 @@ def transcribe_until_killed(words):
     main(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("killed", "flags", "left"),
     [

@@ -360,6 +360,7 @@ STRAYS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     layout=st.sampled_from(LAYOUTS),

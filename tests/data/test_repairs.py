@@ -278,6 +278,7 @@ NEVER_JOINED = ("wav", "flac", "ipod", "matroska")
 ENDLESS = ("adts", "mpegts")
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     kind=st.sampled_from(["wav", "flac", "mp3", "ogg", "OGG", "ipod", "webm", "adts", "mpegts", "matroska"]),

@@ -141,3 +141,9 @@ def test_requests_in_one_batch_keep_their_own_hotwords(model):
 def test_an_option_that_it_cannot_honour_is_refused_by_name(model, options, message):
     with pytest.raises(UsageError, match=message):
         load(model, **options)
+
+
+def test_a_list_with_more_arcs_than_the_table_holds_is_refused(model, monkeypatch):
+    monkeypatch.setattr(phrases, "MOST_ARCS", phrases.MOST_ARCS_OF_A_NODE + 5)
+    with pytest.raises(UsageError, match="too many"):
+        load(model, hotwords="abcdabcd")

@@ -14,6 +14,9 @@ from ....models.transducer.boosting import MOST_ARCS, MOST_ARCS_OF_A_NODE, NOWHE
 
 # In nats. A greedy search cannot take a token back, so one that begins a phrase gets little.
 _PER_LETTER, _PER_LETTER_BEFORE, _MOST = 0.7, 2.0, 20.0
+_TOO_MANY = "The hotwords are too many or too long for a transducer. Give up to about 50,000 letters."
+# Finding out that these do not fit would take seconds.
+_HOPELESS_LETTERS = 100_000
 
 
 class Phrases:
@@ -24,6 +27,8 @@ class Phrases:
         self._longest = max(map(len, self._ids))
 
     def __call__(self, hotwords: Sequence[str]) -> Automaton | None:
+        if sum(map(len, hotwords)) > _HOPELESS_LETTERS:
+            raise UsageError(_TOO_MANY)
         arcs = defaultdict[str, dict[int, str]](dict)
         for phrase in (phrase for each in hotwords for phrase in self._spellings(each)):
             for start in range(len(phrase)):
@@ -54,7 +59,7 @@ class Phrases:
         }
         *offsets, count = np.cumsum([1, *map(len, kept.values())]).tolist()
         if count > MOST_ARCS - MOST_ARCS_OF_A_NODE:
-            raise UsageError("The hotwords are too many or too long for a transducer. Give up to about 50,000 letters.")
+            raise UsageError(_TOO_MANY)
         nodes, starts = dict(zip(kept, offsets, strict=True)), np.zeros((self._tokens, 2), np.int32)
         for token, target in first.items():
             starts[token] = nodes.get(target, NOWHERE), _bonus("", target)
