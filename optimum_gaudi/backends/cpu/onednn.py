@@ -60,11 +60,11 @@ def conv1d(weight: Tensor, bias: Tensor | None, gelu: bool, stride: int, padding
     def convolve(hidden: Tensor) -> Tensor:
         nonlocal packed
         image = as_image(padded_frames(hidden, padding))  # The kernel is half as fast again where it need not pad.
-        if weight.shape[1] % _BLOCK and image.shape[3] < _FEWEST_FRAMES:
-            return torch.ops.mkldnn._convolution_pointwise(image, weight[:, :, None], bias, *geometry, *after)[:, :, 0]
-        if packed is None:  # The best layout depends on the input.
+        stays_plain = weight.shape[1] % _BLOCK and image.shape[3] < _FEWEST_FRAMES
+        if packed is None and not stays_plain:  # The best layout depends on the input.
             packed = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None], *geometry, image.shape)
-        return torch.ops.mkldnn._convolution_pointwise(image, packed, bias, *geometry, *after)[:, :, 0]
+        filters = weight[:, :, None] if stays_plain else packed
+        return torch.ops.mkldnn._convolution_pointwise(image, filters, bias, *geometry, *after)[:, :, 0]
 
     return convolve
 
