@@ -46,7 +46,7 @@ def pause(seconds):
 
 class Session:
     def __init__(self, connection):
-        self.connection, self.events, self.times, self.failure = connection, [], {}, None
+        self.connection, self.events, self.failure = connection, [], None
         self.closed = None
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -54,9 +54,7 @@ class Session:
     def _read(self):
         try:
             while True:
-                event = _EVENTS.validate_json(self.connection.recv_bytes())
-                self.times[event.event_id] = time.perf_counter()
-                self.events.append(event)
+                self.events.append(_EVENTS.validate_json(self.connection.recv_bytes()))
         except ConnectionClosed as closed:
             self.closed = closed.rcvd.code if closed.rcvd else 1006
         except Exception as error:
@@ -78,10 +76,10 @@ class Session:
 
     def send(self, content, sizes=(4800,), pace=None):
         """In frames of those sizes in turn. With a `pace` in bytes a second, each once it has been spoken."""
-        self.started, sent, sizes = time.perf_counter(), 0, cycle(sizes)
+        started, sent, sizes = time.perf_counter(), 0, cycle(sizes)
         while sent < len(content):
             frame = content[sent : (sent := sent + next(sizes))]
-            time.sleep(max(self.started + sent / pace - time.perf_counter(), 0) if pace else 0)
+            time.sleep(max(started + sent / pace - time.perf_counter(), 0) if pace else 0)
             self.connection.input_audio_buffer.append(audio=base64.b64encode(frame).decode())
 
     def commit(self):
